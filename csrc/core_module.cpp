@@ -1,0 +1,94 @@
+// prefetch._core: Python's view of the ring and the permutation, and the workers' watchdog.
+#include <pybind11/pybind11.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "permutation.h"
+#include "ring.h"
+
+namespace py = pybind11;
+using prefetch::Mapping;
+using prefetch::Ring;
+
+namespace {
+
+// kill(pid, 0) alone would take a dead process that nobody has reaped for a live one.
+bool is_running(pid_t pid) {
+  if (kill(pid, 0) != 0 && errno == ESRCH) return false;
+  char text[128] = {};
+  snprintf(text, sizeof text, "/proc/%d/stat", pid);
+  FILE* file = fopen(text, "re");
+  if (!file) return true;
+  text[fread(text, 1, sizeof text - 1, file)] = '\0';
+  fclose(file);
+  const char* name_end = strrchr(text, ')');
+  return !name_end || name_end[1] == '\0' || name_end[2] != 'Z';
+}
+
+// A native thread needs no GIL, so it also ends a worker that is stuck in C code.
+// PR_SET_PDEATHSIG would fire when the parent's thread ends, and never under a fork server.
+void exit_with(pid_t owner) {
+  std::thread([owner] {
+    while (is_running(owner)) std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    _exit(1);
+  }).detach();
+}
+
+void permute(const py::buffer& positions, uint64_t size, uint64_t key) {
+  py::buffer_info view = positions.request(true);
+  if (view.ndim != 1 || view.itemsize != 8 || (view.size > 1 && view.strides[0] != 8)) {
+    throw py::value_error("positions must be a contiguous int64 array");
+  }
+  auto* values = static_cast<int64_t*>(view.ptr);
+  for (py::ssize_t i = 0; i < view.size; ++i) {
+    if (static_cast<uint64_t>(values[i]) >= size) throw py::index_error("position out of range");
+  }
+  prefetch::Permutation(size, key).apply(values, static_cast<size_t>(view.size));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_core, module) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const std::system_error& cause) {
+      PyErr_SetObject(PyExc_OSError, py::make_tuple(cause.code().value(), cause.what()).ptr());
+    }
+  });
+
+  py::class_<Mapping>(module, "Mapping", py::buffer_protocol())
+      .def(py::init<int, uint64_t, size_t>())
+      .def("lock", &Mapping::lock, WithoutGil())
+      .def("unlock", &Mapping::unlock, WithoutGil())
+      .def("discard", &Mapping::discard, WithoutGil())
+      .def("__len__", &Mapping::size)
+      .def_buffer([](Mapping& self) {
+        return py::buffer_info(static_cast<uint8_t*>(self.data()),
+                               static_cast<py::ssize_t>(self.size()));
+      });
+
+  py::class_<Ring>(module, "Ring")
+      .def(py::init<int, uint32_t>())
+      .def("claim", &Ring::claim, WithoutGil())
+      .def("publish", &Ring::publish)
+      .def("abandon", &Ring::abandon)
+      .def("set_progress", &Ring::set_progress)
+      .def("progress", &Ring::progress)
+      .def("holds", &Ring::holds)
+      .def("take", &Ring::take)
+      .def("release", &Ring::release)
+      .def("raise_floor", &Ring::raise_floor)
+      .def("floor", &Ring::floor)
+      .def("published", &Ring::published)
+      .def("wait", &Ring::wait, WithoutGil());
+
+  module.def("exit_with", &exit_with);
+  module.def("permute", &permute);
+}

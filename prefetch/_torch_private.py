@@ -1,0 +1,49 @@
+"""Every private torch name that the package uses, so that an upgrade has one file to check."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._utils import KeyErrorMessage
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = [
+    "KeyErrorMessage",
+    "default_collate_fn_map",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch: Any = torch._C._DisableTorchDispatch
+is_profiling = torch._C._autograd._profiler_enabled
+tensor_without_data: Any = torch.Tensor._make_wrapper_subclass
+
+
+def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
+    _worker._worker_info = _worker.WorkerInfo(id=worker, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def current_stream_handle(device_index: int) -> int:
+    """Ten times quicker than torch.cuda.current_stream()."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_stock_iteration(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(type(loader), name) is getattr(torch.utils.data.DataLoader, name) for name in names)
+
+
+def copy_of_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> Any:
+    """A loader of the same class with attributes changed that DataLoader guards against assignment."""
+    twin = object.__new__(type(loader))
+    vars(twin).update(vars(loader), _iterator=None, **changes)
+    return twin
