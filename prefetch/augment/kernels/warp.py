@@ -1,0 +1,94 @@
+"""See ../ops/warp.py."""
+
+import triton
+import triton.language as tl
+
+from ..ops import warp as op
+from .common import HEIGHT, PARAMETERS, SOURCE_HEIGHT, SOURCE_WIDTH, WIDTH, Value, Values, clip, images, integer, tile
+
+NEAREST, BILINEAR, BICUBIC = map(tl.constexpr, (op.NEAREST, op.BILINEAR, op.BICUBIC))
+FADE_TO_FILL = tl.constexpr(op.FADE_TO_FILL)
+
+
+@triton.jit
+def _at(source: Value, y: Value, x: Value, rows: Value, columns: Value, shift: Value, fade: Value) -> Value:
+    level = tl.load(source + (clip(y, 0, rows - 1) * columns + clip(x, 0, columns - 1))) >> shift & 255
+    return tl.where(fade & ((y < 0) | (y >= rows) | (x < 0) | (x >= columns)), 0, level).to(tl.float64)
+
+
+@triton.jit
+def _linear(p: Value, q: Value, t: Value) -> Value:
+    return p + (q - p) * t
+
+
+@triton.jit
+def _cubic(p: Value, q: Value, r: Value, s: Value, t: Value) -> Value:
+    return q + t * (r - p + t * (2.0 * (p - q) + r - s + t * (q - p - r + s)))
+
+
+@triton.jit
+def _line(
+    source: Value, y: Value, x: Value, t: Value, rows: Value, columns: Value, shift: Value, method: Value
+) -> Value:
+    fade = method > BICUBIC
+    q, r = _at(source, y, x, rows, columns, shift, fade), _at(source, y, x + 1, rows, columns, shift, fade)
+    if method == BICUBIC:
+        p, s = _at(source, y, x - 1, rows, columns, shift, fade), _at(source, y, x + 2, rows, columns, shift, fade)
+        result = _cubic(p, q, r, s, t)
+    else:
+        result = _linear(q, r, t)
+    return result
+
+
+@triton.jit
+def _split(position: Value) -> Values:
+    first = tl.floor(position - 0.5)
+    return first.to(tl.int32), position - 0.5 - first
+
+
+@triton.jit
+def _covered(first: Value, t: Value, size: Value) -> Value:
+    return _linear(
+        ((first >= 0) & (first < size)).to(tl.float64), ((first >= -1) & (first < size - 1)).to(tl.float64), t
+    )
+
+
+@triton.jit(do_not_specialize=["table", "tiles", "columns"])
+def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+    row, pixel = tile(packed, table, tiles, columns, BLOCK)
+    source, target = images(scratch, row)
+    width, rows, stride = integer(row + WIDTH), integer(row + SOURCE_HEIGHT), integer(row + SOURCE_WIDTH)
+    method, fills, m = integer(row + PARAMETERS), row + PARAMETERS + 1, row + PARAMETERS + 4
+    down, across = (pixel // width).to(tl.float64) + 0.5, (pixel % width).to(tl.float64) + 0.5
+    x = tl.load(m) * across + tl.load(m + 1) * down + tl.load(m + 2)
+    y = tl.load(m + 3) * across + tl.load(m + 4) * down + tl.load(m + 5)
+    if (tl.load(m + 6) != 0) | (tl.load(m + 7) != 0):
+        divisor = tl.load(m + 6) * across + tl.load(m + 7) * down + 1.0
+        x, y = x / divisor, y / divisor
+    # Far outside is as good as any outside, and fits an int32. So is NaN.
+    x, y = tl.where(x > -9.0, tl.minimum(x, stride + 9.0), -9.0), tl.where(y > -9.0, tl.minimum(y, rows + 9.0), -9.0)
+    inside = (x >= 0) & (x < stride) & (y >= 0) & (y < rows)
+
+    if method == NEAREST:
+        colour = integer(fills) | integer(fills + 1) << 8 | integer(fills + 2) << 16
+        word = tl.where(inside, tl.load(source + (y.to(tl.int32) * stride + x.to(tl.int32)), inside, 0), colour)
+    else:
+        top, t_y = _split(y)
+        left, t_x = _split(x)
+        word = tl.zeros([BLOCK], tl.int32)
+        shift = 0
+        while shift < 24:
+            fill = tl.load(fills + shift // 8)
+            q = _line(source, top, left, t_x, rows, stride, shift, method)
+            r = _line(source, top + 1, left, t_x, rows, stride, shift, method)
+            if method == BICUBIC:
+                p = _line(source, top - 1, left, t_x, rows, stride, shift, method)
+                level = _cubic(p, q, r, _line(source, top + 2, left, t_x, rows, stride, shift, method), t_y)
+            else:
+                level = _linear(q, r, t_y)
+            if method == FADE_TO_FILL:
+                level = (level - fill) * (_covered(top, t_y, rows) * _covered(left, t_x, stride)) + fill
+            level = tl.where(method > BICUBIC, level + 0.5, tl.where(inside, level, fill))
+            word |= clip(level, 0.0, 255.0).to(tl.int32) << shift
+            shift += 8
+    tl.store(target + pixel, word, pixel < integer(row + HEIGHT) * width)
