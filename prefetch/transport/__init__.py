@@ -1,0 +1,1 @@
+"""How a batch gets from the process that made it onto the device."""

@@ -1,0 +1,40 @@
+"""Anonymous shared memory. It is not in /dev/shm, and it ends with the last process that has it."""
+
+from __future__ import annotations
+
+import os
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from .._core import Mapping
+
+
+class SharedFile:
+    """Sparse: only the pages that are written take memory."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @staticmethod
+    def create(name: str, size: int) -> SharedFile:
+        file = SharedFile(os.memfd_create(name))
+        os.ftruncate(file.fd, size)
+        return file
+
+    def map(self, offset: int, size: int) -> np.ndarray:
+        """Each process maps for itself. The array's `base` is the Mapping."""
+        return np.ndarray(size, np.uint8, Mapping(self.fd, offset, size))
+
+    def close(self) -> None:
+        # Processes forked meanwhile, such as another loader's workers, hold the file open.
+        os.ftruncate(self.fd, 0)
+        os.close(self.fd)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (reduction.DupFd(self.fd),)
+
+
+def _received(duplicate: Any) -> SharedFile:
+    return SharedFile(duplicate.detach())

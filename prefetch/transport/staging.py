@@ -1,0 +1,143 @@
+"""Turns a parcel into a batch on the device: one copy, the programs, then `batch_transform=`."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._options import Options
+from .._seeding import OwnDraws, batch_seed, generators_of, key_of
+from ..augment.batch import image_places, restyled, takes_images_only
+from ..augment.execute import Executor, Memory
+from ..augment.program import Program
+from ..sources.generated import Generated
+from ..sources.schedule import Task
+from . import tree
+from .device_cache import DeviceCache
+from .packing import Manifest, Parcel, Plain
+from .ring import Ring
+from .stream import NoStream
+
+
+@dataclass(slots=True)
+class Staged:
+    parcel: Parcel
+    batch: Any = None
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    done: Any = None  # The event after which the batch is whole.
+
+
+class Stager:
+    def __init__(
+        self,
+        options: Options,
+        device: torch.device,
+        stream: NoStream,
+        cache: DeviceCache | None,
+        generated: Generated | None,
+    ) -> None:
+        self._options = options
+        self._device = device
+        self._stream = stream
+        self._cache = cache
+        self._generated = generated
+        self._generator = torch.Generator(device) if generated is not None else None
+        self._restyles = options.dtype is not None or options.memory_format is not None
+        self.executor = Executor(device)
+
+    def stage(self, parcel: Parcel, ring: Ring) -> Staged:
+        """Takes over the parcel's slot. An error is kept for the batch's turn."""
+        staged = Staged(parcel)
+        self._copied = None
+        try:
+            if parcel.error is None and parcel.task.batches:
+                with self._stream.staging():
+                    self._fill(staged)
+        except Exception as error:
+            parcel.error = error
+        finally:
+            parcel.memory = parcel.manifest = parcel.rebuild = None
+            if parcel.slot is not None:
+                ring.release(parcel.slot, self._copied)
+        return staged
+
+    def _fill(self, staged: Staged) -> None:
+        parcel, stream, transform = staged.parcel, self._stream, self._options.batch_transform
+        manifest, restyle = parcel.manifest, self._restyles
+        if manifest is None:
+            stream.follow_caller(())
+            started = copied = stream.mark()
+            tensors, rebuild = tree.flatten(self._generate(parcel.task))
+            tensors = [tensor.to(self._device) for tensor in tensors]
+        else:
+            started, copied, tensors = self._unpack(parcel, manifest)
+            rebuild = parcel.rebuild  # type: ignore[assignment]
+            restyle = restyle and (transform is not None or not any(type(leaf) is Program for leaf in manifest.leaves))
+        clock = time.perf_counter()
+        if transform is not None:
+            stream.follow_caller(())
+            tensors, rebuild = self._transform(transform, parcel.task, tensors, rebuild)
+        if restyle:
+            tensors = restyled(tensors, self._options.dtype, self._options.memory_format)
+        staged.batch, staged.tensors, staged.done = rebuild(tensors), tensors, stream.mark()
+        stream.note_times(started, copied, staged.done)
+        if not stream.is_async:
+            stream.times.augment += time.perf_counter() - clock
+
+    def _unpack(self, parcel: Parcel, manifest: Manifest) -> tuple[Any, Any, list[torch.Tensor]]:
+        stream, options = self._stream, self._options
+        started = copied = stream.mark()
+        if parcel.memory is None:
+            stream.follow_caller(manifest.leaves)  # type: ignore[arg-type]
+            device = self._device
+            return started, copied, [leaf if leaf.device == device else leaf.to(device) for leaf in manifest.leaves]  # type: ignore[union-attr, misc]
+        clock = time.perf_counter()
+        packed = stream.upload(parcel.memory[1][: manifest.size])
+        copied = self._copied = stream.mark()
+        scratch = packed.new_empty(manifest.scratch) if manifest.scratch else packed
+        cache = packed if self._cache is None else self._cache.store(manifest.uploads, packed)
+        memory = Memory(packed, scratch, cache, parcel.memory[0])
+        # With a batch_transform, the images get their dtype and layout after it.
+        dtype, layout = (None, None) if options.batch_transform else (options.dtype, options.memory_format)
+        tensors = []
+        for leaf in manifest.leaves:
+            if isinstance(leaf, Plain):
+                tensors.append(leaf.out_of(packed))
+            elif isinstance(leaf, Program):
+                tensors.append(self.executor.run(leaf, memory, dtype, layout or torch.contiguous_format))
+            else:
+                stream.follow_caller((leaf,))
+                tensors.append(leaf.to(self._device))
+        if not stream.is_async:
+            stream.times.augment += time.perf_counter() - clock
+        return started, copied, tensors
+
+    def _draws(self, purpose: str, task: Task) -> OwnDraws:
+        return OwnDraws(
+            batch_seed(key_of(purpose, task.epoch.key), task.number), generators_of(self._device), once=True
+        )
+
+    def _generate(self, task: Task) -> Any:
+        assert self._generated is not None and self._generator is not None
+        self._generator.manual_seed(batch_seed(task.epoch.key, task.number))
+        if self._options.seed is None:
+            return self._generated.sample(self._generator)
+        with self._draws("generated", task):  # For code that ignores its generator, as distributions do.
+            return self._generated.sample(self._generator)
+
+    def _transform(
+        self, transform: Any, task: Task, tensors: list[Any], rebuild: tree.Rebuild
+    ) -> tuple[list[Any], tree.Rebuild]:
+        with self._draws("batch_transform", task), torch.no_grad():
+            if takes_images_only(transform):
+                places = image_places(tensors)
+                if not places:
+                    raise TypeError("a kornia batch_transform needs images of batch x channels x height x width")
+                return [transform(tensor) if at in places else tensor for at, tensor in enumerate(tensors)], rebuild
+            batch = transform(rebuild(tensors))
+        if batch is None:
+            raise TypeError("batch_transform returned None; it must return the batch")
+        return tree.flatten(batch)

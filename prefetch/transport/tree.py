@@ -1,0 +1,112 @@
+"""Takes the tensors out of a batch of any structure, and puts others back in their place.
+
+pickle does the walking, since whatever crosses from a worker has to suit it anyway. That covers
+dataclasses, dict subclasses, BatchEncoding and graph batches without knowing any of them.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+Rebuild = Callable[[list[Any]], Any]
+
+_ATOMS = {str, bytes, int, float, bool, type(None), np.ndarray}
+
+
+def _tensor(place: int) -> Any:
+    """In a pickle, the batch's tensor at this place. The unpickler below never calls it."""
+
+
+def _kept(place: int) -> Any:
+    """Likewise for an object that stays in this process as it is."""
+
+
+def _packed_sequence(data: torch.Tensor, sizes: list[int], *orders: Any) -> PackedSequence:
+    return PackedSequence(data, torch.tensor(sizes, device="cpu"), *orders)  # The sizes stay on the CPU.
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, tensors: list[Any], kept: list[Any] | None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._tensors = tensors
+        self._kept = kept
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+            return _tensor, (len(self._tensors) - 1,)
+        if type(value) is PackedSequence:
+            return _packed_sequence, (value.data, value.batch_sizes.tolist(), *value[2:])
+        if self._kept is None or value is _tensor or value is _kept or _has_parts(value):
+            return NotImplemented
+        self._kept.append(value)
+        return _kept, (len(self._kept) - 1,)
+
+
+def _has_parts(value: Any) -> bool:
+    if isinstance(value, (type, types.FunctionType, types.ModuleType, np.ndarray, torch.nn.Module)):
+        return False
+    try:
+        value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception:  # A lock, an open file or the like.
+        return False
+    return True
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[Any], kept: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._places = {"_tensor": tensors.__getitem__, "_kept": kept.__getitem__}
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._places[name] if module == __name__ and name in self._places else super().find_class(module, name)
+
+
+def dumps(batch: Any) -> tuple[list[torch.Tensor], bytes]:
+    """For another process: the tensors, and the rest as bytes."""
+    file, tensors = io.BytesIO(), list[torch.Tensor]()
+    _Pickler(file, tensors, None).dump(batch)
+    return tensors, file.getvalue()
+
+
+def loads(data: bytes, tensors: list[Any]) -> Any:
+    return _Unpickler(data, tensors, []).load()
+
+
+def flatten(batch: Any) -> tuple[list[Any], Rebuild]:
+    """For this process, where a batch need not be picklable."""
+    if type(batch) is list and all(isinstance(item, torch.Tensor) for item in batch):
+        return list(batch), list
+    tensors: list[Any] = []
+    return tensors, _plan(batch, tensors)
+
+
+def _plan(value: Any, tensors: list[Any]) -> Rebuild:
+    kind = type(value)
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        place = len(tensors) - 1
+        return lambda new: new[place]
+    if kind in (list, tuple):
+        if set(map(type, value)) <= _ATOMS:
+            copy = kind(value)
+            return lambda new: copy
+        items = [_plan(item, tensors) for item in value]
+        return lambda new: kind([item(new) for item in items])
+    if kind is dict:
+        entries = [(key, _plan(item, tensors)) for key, item in value.items()]
+        return lambda new: {key: item(new) for key, item in entries}
+    if kind not in _ATOMS:
+        file, kept, before = io.BytesIO(), list[Any](), len(tensors)
+        _Pickler(file, tensors, kept).dump(value)
+        if len(tensors) > before:
+            return lambda new: _Unpickler(file.getvalue(), new, kept).load()
+    return lambda new: value

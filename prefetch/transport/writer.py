@@ -1,0 +1,79 @@
+"""Writes one batch after another into slots of the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .._machine import size_text
+from ..augment.source import Encoded, Upload
+from .ring import SLOT_BYTES, slot_offset
+from .shared_file import SharedFile
+
+_ALIGNMENT = 64
+# Addresses cost nothing until they are written, while mapping again means faulting every page in again.
+_LEAST_MAPPING = 128 << 20
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+class Writer:
+    def __init__(self, file: SharedFile) -> None:
+        self._file = file
+        self._mappings: dict[int, np.ndarray] = {}
+        self.begin(0)
+
+    def begin(self, slot: int) -> None:
+        self._slot = slot
+        self.size = 0
+        self.scratch = 0
+        self.uploads: list[Upload] = []
+        self.encoded: list[Encoded] = []
+        self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def allocate(self, size: int) -> tuple[int, np.ndarray]:
+        offset = _aligned(self.size)
+        end = offset + size
+        memory = self._mappings.get(self._slot)
+        if memory is None or end > len(memory):
+            if end > SLOT_BYTES:
+                raise ValueError(f"a batch is over the limit of {size_text(SLOT_BYTES)}; lower batch_size")
+            # Views of the old mapping stay good: both show the same pages.
+            length = min(max(2 * end, _LEAST_MAPPING), SLOT_BYTES)
+            memory = self._mappings[self._slot] = self._file.map(slot_offset(self._slot), length)
+        self.size = end
+        return offset, memory[offset:end]
+
+    def allocate_scratch(self, size: int) -> int:
+        offset = _aligned(self.scratch)
+        self.scratch = offset + size
+        return offset
+
+    def _empty(self, shape: Sequence[int], like: torch.Tensor, count: int) -> torch.Tensor:
+        offset, memory = self.allocate(count * like.element_size())
+        tensor = torch.from_numpy(memory).view(like.dtype).view(shape)
+        self._tensors[id(tensor)] = (offset, tensor)
+        return tensor
+
+    def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """torch.stack, straight into the slot."""
+        first = tensors[0]
+        for at, tensor in enumerate(tensors):
+            if tensor.shape != first.shape:
+                return torch.stack([first, *tensors[1 : at + 1]])  # Raises torch's own error.
+        return torch.stack(
+            tuple(tensors), out=self._empty((len(tensors), *first.shape), first, len(tensors) * first.numel())
+        )
+
+    def put(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+        """The offset and strides of the tensor's values in the slot."""
+        if id(tensor) in self._tensors:
+            return self._tensors[id(tensor)][0], tensor.stride()
+        strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+        memory = self._empty((-1,), tensor, tensor.numel())
+        memory.as_strided(tensor.shape, strides).copy_(tensor.detach())
+        return self._tensors[id(memory)][0], strides

@@ -1,0 +1,254 @@
+"""Makes one batch from a task, as torch's fetchers do, with our hooks in place."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from .._errors import decode_error
+from .._notes import Notes
+from .._seeding import OwnDraws, batch_seed, key_of, seed_globals
+from ..augment.extra import Augment
+from ..augment.hook import Hooked
+from ..augment.recorder import Recorder
+from ..sources.kinds import Kind
+from ..sources.schedule import Task
+from ..sources.table import Table
+from ..transport.cache_index import CacheIndex
+from ..transport.packing import is_plain
+from ..transport.writer import Writer
+from .cached import Cached
+from .decode import Files
+
+# With augment=, this many samples are read and then augmented: few enough to hold at full size,
+# and enough to make changing the generators cheap.
+_CHUNK = 16
+_REPLACEMENT_TRIES = 16
+
+
+class Exhausted(Exception):
+    """This worker's stream has ended."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs to make batches."""
+
+    kind: Kind
+    dataset: Any  # For Kind.OPAQUE, the iterable itself.
+    collate_fn: Any = None
+    batched: bool = False  # torch's "automatic batching".
+    drop_last: bool = False
+    seeded: bool = False
+    no_offload: str = ""  # Why not, if not.
+    augment: Augment | None = None
+    replace: bool = False
+    samples_all: bool = False  # The sampler is torch's own, over the whole dataset.
+    gathers: bool = False  # The dataset is a Table.
+    cache: CacheIndex | None = None
+    max_side: int | None = None
+
+
+def _stack_anywhere(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """In a worker torch would allocate shared memory."""
+    first = tensors[0]
+    alike = all(isinstance(tensor, torch.Tensor) and tensor.dtype == first.dtype for tensor in tensors)
+    return torch.stack(tuple(tensors)) if alike and is_plain(first) else None
+
+
+class Fetcher:
+    def __init__(self, job: Job, worker: int | None, generators: Sequence[torch.Generator] = ()) -> None:
+        """`worker` is None in the main process, whose generators, and these, must be left alone."""
+        self.job = job
+        self.table = Table(job.dataset) if job.gathers and worker is not None else None
+        self.before_sample: Callable[[int], None] = lambda place: None
+        self._worker = worker
+        self._generators = generators
+        self._recorder = Recorder(off=job.no_offload, keep_pil=job.augment is not None)
+        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None)
+        self._dataset = job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
+        self._slot: Writer | None = None
+        self._serial = -1
+        self._stream: Iterator[Any] | None = None
+        self._made = 0  # Batches of this pass over a stream.
+
+    def fetch(self, task: Task, notes: Notes, writer: Writer | None) -> Any:
+        """The default collate stacks straight into the `writer`'s slot."""
+        job = self.job
+        self._recorder.notes = notes
+        if self.table is not None:
+            self._enter_epoch(task)
+            notes.samples = len(task.index)
+            return self.table.gather(task.index, trusted=job.samples_all)
+        if job.kind is Kind.MAP:
+            key, number = task.epoch.key, task.number
+        else:
+            self._made = self._made + 1 if task.epoch.serial == self._serial else 0
+            key, number = key_of(task.epoch.key, self._worker or 0), self._made
+        augment_draws = None
+        if job.augment is not None:
+            augment_draws = OwnDraws(batch_seed(key_of("augment", key), number))
+        with self._draws(batch_seed(key, number)):
+            if job.kind is Kind.OPAQUE:
+                self._enter_epoch(task)
+                batch = self._next_of_stream()
+                if augment_draws is None:
+                    return batch
+            with Hooked(self._recorder, self._files.open, self._stack):
+                if job.kind is not Kind.OPAQUE:
+                    self._enter_epoch(task)
+                    batch = self._collated(task, augment_draws, writer)
+                if job.augment is not None and augment_draws is not None and not job.batched:
+                    with augment_draws:
+                        batch = job.augment.batch(batch, self._recorder)
+                self._recorder.end_sample()
+                return batch
+
+    def _draws(self, seed: int) -> contextlib.AbstractContextManager[None]:
+        if self.job.seeded and self._worker is None:
+            return OwnDraws(seed, self._generators, once=True)
+        if self.job.seeded:
+            seed_globals(seed)
+        return contextlib.nullcontext()
+
+    def open_stream(self, serial: int) -> None:
+        """Without seed=, a stream's __iter__ runs at iter(), as it does unwrapped."""
+        self._serial, self._made = serial, -1
+        self._stream = iter(self.job.dataset)
+
+    def _enter_epoch(self, task: Task) -> None:
+        if task.epoch.serial == self._serial:
+            return
+        self._serial, self._stream = task.epoch.serial, None
+        if task.epoch.announce and hasattr(self.job.dataset, "set_epoch"):
+            self.job.dataset.set_epoch(task.epoch.number)
+        if self.job.kind is not Kind.MAP:
+            self._stream = iter(self.job.dataset)
+
+    def _next_of_stream(self) -> Any:
+        item = self if self._stream is None else next(self._stream, self)
+        if item is self:
+            self._stream = None
+            raise Exhausted
+        return item
+
+    def _collated(self, task: Task, augment_draws: OwnDraws | None, writer: Writer | None) -> Any:
+        job, notes = self.job, self._recorder.notes
+        started, itemised = time.perf_counter(), notes.itemised()
+        data = self._read(task, augment_draws)
+        read = time.perf_counter()
+        notes.dataset += read - started - (notes.itemised() - itemised)
+        itemised = notes.itemised()
+        # Another collate_fn might keep what it stacked, and the slot will be used again.
+        self._slot = writer if job.collate_fn is default_collate else None
+        try:
+            return job.collate_fn(data)
+        finally:
+            self._slot = None
+            notes.collate += time.perf_counter() - read - (notes.itemised() - itemised)
+
+    def _stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        first = tensors[0]
+        if self._slot is not None and is_plain(first) and first.is_cpu and first.numel():
+            kind = first.dtype
+            if all(
+                type(tensor) is torch.Tensor and tensor.dtype == kind and not tensor.requires_grad for tensor in tensors
+            ):
+                return self._slot.stack(tensors)
+        return _stack_anywhere(tensors)
+
+    def _read(self, task: Task, augment_draws: OwnDraws | None) -> Any:
+        job, notes = self.job, self._recorder.notes
+        if not job.batched:
+            notes.samples = 1
+            return self._sample(task, 0, task.index) if job.kind is Kind.MAP else self._streamed(0)
+        if job.kind is Kind.MAP and _reads_in_bulk(self._dataset):
+            notes.samples = len(task.index)
+            samples = self._bulk(task)
+            return samples if augment_draws is None else self._augmented(list(samples), augment_draws)
+        samples, fresh = [], []
+        for place, index in enumerate(task.index if job.kind is Kind.MAP else range(task.index)):
+            try:
+                fresh.append(self._sample(task, place, index) if job.kind is Kind.MAP else self._streamed(place))
+            except Exhausted:
+                if place == 0 or job.drop_last:
+                    raise
+                break
+            if augment_draws is not None and len(fresh) == _CHUNK:
+                samples += self._augmented(fresh, augment_draws)
+                fresh = []
+        samples += fresh if augment_draws is None else self._augmented(fresh, augment_draws)
+        notes.samples = len(samples)
+        return samples
+
+    def _augmented(self, samples: list[Any], draws: OwnDraws) -> list[Any]:
+        assert self.job.augment is not None
+        with draws:
+            return [self.job.augment.sample(sample, self._recorder) for sample in samples]
+
+    def _bulk(self, task: Task) -> Any:
+        try:
+            return self._dataset.__getitems__(task.index)
+        except Exception as error:
+            if not self.job.replace:
+                raise self._renamed(error, None) from error.__cause__
+        return [self._sample(task, place, index) for place, index in enumerate(task.index)]
+
+    def _streamed(self, place: int) -> Any:
+        self.before_sample(place)
+        try:
+            return self._next_of_stream()
+        except Exception as error:
+            raise self._renamed(error, None) from error.__cause__
+        finally:
+            self._recorder.end_sample()
+
+    def _sample(self, task: Task, place: int, index: Any) -> Any:
+        self.before_sample(place)
+        try:
+            return self._dataset[index]
+        except Exception as error:
+            failure = self._renamed(error, index)
+            if not self.job.replace:
+                raise failure from error.__cause__
+        finally:
+            self._recorder.end_sample()
+        return self._replacement(task, place, index, failure)
+
+    def _replacement(self, task: Task, place: int, index: Any, failure: Exception) -> Any:
+        failures = self._recorder.notes.failures
+        failures.append((str(index), f"{type(failure).__name__}: {failure}"))
+        if self.job.samples_all:
+            seed = batch_seed(task.epoch.key, task.number) if self.job.seeded else 0
+            others = [key_of(seed, int(index), turn) % len(self.job.dataset) for turn in range(_REPLACEMENT_TRIES)]
+        else:  # Any other sample might be one that the sampler keeps back for validation.
+            batch = list(task.index) if self.job.batched else []
+            others = (batch[place + 1 :] + batch[:place])[:_REPLACEMENT_TRIES]
+        for other in others:
+            with contextlib.suppress(Exception):
+                return self._dataset[other]
+        raise RuntimeError(
+            f"sample {index} failed, and so did all {len(others)} that were tried in its place. "
+            f"Check that the data is still there. {failures[-1][1]}"
+        ) from failure
+
+    def _renamed(self, error: Exception, index: Any) -> Exception:
+        path = self._files.path_of(error)
+        if path is None or isinstance(error, MemoryError):
+            return error
+        sample = "" if index is None else f" (sample {index})"
+        way = 'Pass on_error="replace" to go on without it.' if self.job.kind is Kind.MAP else "Mend or remove it."
+        return decode_error(type(error), f"{path}{sample} cannot be read: {error}. {way}")
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    """Subset always has __getitems__, but it is only a loop unless what it wraps has one too."""
+    while type(dataset) is torch.utils.data.Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))

@@ -1,0 +1,144 @@
+"""The worker processes.
+
+Each worker owns a few slots and uses them in turn. Its tasks come in batch order, so the oldest
+batch always has a slot or is about to get one, and nothing deadlocks. The main process never
+blocks on a worker's socket.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import pickle
+import signal
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.multiprocessing
+
+from ..sources.schedule import Task
+from ..transport.ring import Ring
+from .loop import Order, Setup, work
+
+_GRACE_SECONDS = 0.5  # For a worker to leave by itself before it is killed.
+_SEND = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+
+
+@dataclass
+class _Handle:
+    process: Any
+    orders: socket.socket
+    unsent: bytearray = field(default_factory=bytearray)
+
+    def send(self, order: Order | None) -> None:
+        self.unsent += pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
+        self.flush()
+
+    def flush(self) -> None:
+        # A full socket is tried again later, and a dead worker is found by its exit code.
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            del self.unsent[: self.orders.send(self.unsent, _SEND)]
+
+    def end(self, deadline: float) -> None:
+        self.orders.close()
+        self.process.join(max(0.0, deadline - time.monotonic()))
+        if self.process.exitcode is None:
+            self.process.kill()
+            self.process.join(_GRACE_SECONDS)  # One that waits for a dead disk cannot even be killed.
+        if self.process.exitcode is not None:
+            self.process.close()
+
+
+class Pool:
+    def __init__(self, setup: Setup, ring: Ring, context: Any) -> None:
+        self.size = setup.workers
+        self._setup = setup
+        self._ring = ring
+        self._context = context or torch.multiprocessing
+        self._slots_each = ring.slots // self.size
+        self._turns = [0] * self.size
+        self._handles: list[_Handle] = []
+        try:
+            for worker in range(self.size):
+                self._handles.append(self._start(worker))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENOMEM, errno.EAGAIN):
+                way = "raise `ulimit -n`" if error.errno == errno.EMFILE else "allow more memory and processes"
+                raise OSError(
+                    error.errno, f"cannot start {self.size} workers: {error.strerror}. Use fewer, or {way}."
+                ) from error
+            raise
+
+    def _start(self, worker: int) -> _Handle:
+        ours, theirs = socket.socketpair()
+        process = self._context.Process(target=work, args=(self._setup, worker, theirs), daemon=True)
+        # So that Ctrl-C cannot reach a worker before it ignores it. A fork server would keep the mask.
+        blocked = {signal.SIGINT} if self._context.get_start_method() != "forkserver" else set()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        try:
+            process.start()
+        except BaseException:
+            ours.close()
+            raise
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return _Handle(process, ours)
+
+    def submit(self, worker: int, task: Task) -> Order:
+        slot = worker * self._slots_each + self._turns[worker] % self._slots_each
+        self._turns[worker] += 1
+        order = Order(task, slot, self._ring.new_ticket())
+        self._handles[worker].send(order)
+        return order
+
+    def flush(self) -> bool:
+        """Whether anything is still to be sent."""
+        waiting = [handle for handle in self._handles if handle.unsent]
+        for handle in waiting:
+            handle.flush()
+        return bool(waiting)
+
+    def pid(self, worker: int) -> int:
+        return self._handles[worker].process.pid
+
+    def dead(self) -> list[tuple[int, int]]:
+        """(worker, exit code) for each that has ended."""
+        codes = [handle.process.exitcode for handle in self._handles]
+        return [(worker, code) for worker, code in enumerate(codes) if code is not None]
+
+    def restart(self, worker: int, orders: list[Order]) -> None:
+        fresh = self._start(worker)
+        self._handles[worker].end(0)
+        self._handles[worker] = fresh
+        for slot in range(worker * self._slots_each, (worker + 1) * self._slots_each):
+            self._ring.states.abandon(slot)
+        for order in orders:
+            fresh.send(order)
+
+    def close(self) -> None:
+        self._ring.drop_unread()
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            handle.send(None)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for handle in handles:
+            handle.end(deadline)
+        for slot in range(self._ring.slots):
+            self._ring.states.abandon(slot)
+
+
+def cause_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}. The dataset ended the process, or the worker could not start; see above"
+    causes = {
+        signal.SIGKILL: "Most likely memory ran out: use fewer workers, a lower prefetch_factor or a smaller batch",
+        signal.SIGSEGV: "Most likely native code in the dataset crashed: try num_workers=0 to see where",
+        signal.SIGBUS: "Most likely memory ran out, or a memory-mapped file was cut short",
+        signal.SIGABRT: "Most likely native code in the dataset gave up; see above",
+    }
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}. {causes.get(-code, 'Something outside this program sent it')}"  # type: ignore[call-overload]
