@@ -1,0 +1,1 @@
+"""What ran where, where the time went, and what to change."""

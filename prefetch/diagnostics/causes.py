@@ -1,0 +1,120 @@
+"""From measurements to the causes of a slow run, likeliest first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+INPUT_BOUND = 0.1  # The share of the time spent waiting, above which the input is worth a change.
+
+_SMALL_SAMPLE_SECONDS = 2e-4
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A cause, by a name that programs can test; the edit that removes it; and the speed-up to expect."""
+
+    cause: str
+    text: str
+    gain: float
+
+    def __str__(self) -> str:
+        return self.text + (f" Expect up to {self.gain:.1f}x." if self.gain >= 1.05 else "")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    waiting: float  # Shares of the run's time: all waiting for input,
+    starting: float  # and the part of it at the starts of epochs.
+    stages: dict[str, float]  # Seconds, summed over the workers.
+    busy: float
+    cpu: float
+    cores_used: float
+    workers: int
+    cores: float
+    samples: int
+    batches: int
+    has_images: bool
+    is_gathered: bool  # Rows are already read a batch at a time.
+    cpu_transforms: str  # The edit that would move them, or "".
+    has_seed: bool
+    has_cache: bool
+
+
+def causes(facts: Evidence) -> list[Advice]:
+    if facts.waiting <= INPUT_BOUND:
+        return []
+    ceiling = 1 / max(1 - facts.waiting, 0.01)
+    busy = max(facts.busy, 1e-9)
+    share = {stage: min(seconds / busy, 1.0) for stage, seconds in facts.stages.items()}
+    cores, workers = max(1, math.floor(facts.cores)), facts.workers
+    found: list[tuple[int, Advice]] = []
+
+    def add(rank: int, cause: str, text: str, gain: float) -> None:
+        found.append((rank, Advice(cause, text, min(gain, ceiling))))
+
+    def without(part: float) -> float:
+        return 1 / max(1 - part, 0.01)
+
+    if facts.starting > INPUT_BOUND / 2:
+        way = (
+            "Let the epoch be longer"
+            if facts.has_seed
+            else "Pass seed= to CudaPrefetcher, so that workers read on into the next"
+        )
+        text = f"{facts.starting:.0%} of the time goes to waiting for each epoch's first batch. {way}."
+        add(0 if facts.starting > facts.waiting / 2 else 8, "epoch-start", text, without(facts.starting))
+
+    # Time off the CPU is waiting for storage, unless there were not enough cores to go round.
+    is_crowded = workers > math.ceil(facts.cores) and facts.cores_used > 0.6 * facts.cores
+    blocked = 0.0 if facts.cores_used > 0.6 * facts.cores else 1 - facts.cpu / busy
+    storage = max(blocked, share["read"])
+    if is_crowded:
+        add(1, "too-many-workers", f"{workers} workers share {facts.cores:g} cores. Set num_workers={cores}.", 1.1)
+    if storage > 0.5 and facts.busy:
+        way = "" if facts.has_cache else ', or keep it in memory with cache="host"'
+        text = f"Loading waits for storage {storage:.0%} of its time. Use more workers, copy the data to a local disk{way}."
+        add(2, "slow-storage", text, without(storage))
+
+    rows = share["dataset"] + share["collate"]
+    is_small = facts.samples >= 4 * facts.batches and facts.cpu < _SMALL_SAMPLE_SECONDS * facts.samples
+    if is_small and rows > 0.5 and not facts.has_images and not facts.is_gathered:
+        text = (
+            f"Small samples are read one by one, at {1e6 * facts.cpu / facts.samples:.0f} microseconds each. "
+            "Put the columns in an ArrayDataset, which CudaPrefetcher reads a batch at a time."
+        )
+        add(3, "per-row-getitem", text, without(rows))
+    elif share["dataset"] > 0.3 and storage <= 0.5:
+        text = f"The dataset's own code takes {share['dataset']:.0%} of the loading time. Profile its __getitem__"
+        way = "; if it opens images, use torchvision's default_loader, whose files are decoded only in part"
+        add(7, "slow-dataset", f"{text}{way if facts.has_images else ''}.", without(share["dataset"]))
+    elif share["collate"] > 0.3:
+        text = f"Collating takes {share['collate']:.0%} of the loading time. Move its arithmetic to batch_transform=."
+        add(7, "slow-collate", text, without(share["collate"]))
+
+    if facts.cpu_transforms and share["transform"] > 0.2:
+        text = f"Transforms on the CPU take {share['transform']:.0%} of the loading time: {facts.cpu_transforms}."
+        add(4 if share["transform"] > share["decode"] else 7, "cpu-transform", text, without(share["transform"]))
+    if workers <= facts.cores / 2 and not facts.is_gathered and facts.busy:
+        text = f"There are {facts.cores:g} cores and num_workers={workers}. Set num_workers={cores}."
+        add(5, "too-few-workers", text, cores / workers if workers else cores + 1)
+    if share["decode"] > 0.3:
+        way = (
+            "Raise the cache's max_bytes or lower its max_side"
+            if facts.has_cache
+            else 'Pass cache="host", or store smaller JPEGs'
+        )
+        add(
+            6,
+            "slow-decoding",
+            f"Decoding takes {share['decode']:.0%} of the loading time. {way}.",
+            without(share["decode"]),
+        )
+    if not found:
+        add(
+            9,
+            "loader-overhead",
+            "The time goes to handing over batches, not to making them. Use larger batches.",
+            ceiling,
+        )
+    return [advice for _, advice in sorted(found, key=lambda item: (item[0], -item[1].gain))]
