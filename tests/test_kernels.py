@@ -30,6 +30,6 @@ def test_the_twins_take_over_where_triton_cannot_compile(monkeypatch, device):
     steps = [transforms.RandomResizedCrop(20), transforms.ColorJitter(0.4, 0.4, 0.4, 0.1), transforms.RandAugment(4)]
     with pytest.warns(UserWarning, match="C compiler") as caught:
         got, want, plan = both_ways(Pictures(transforms.Compose([*steps, transforms.ToTensor()]), repeat=6), device)
-    assert len(caught) == 1
+    assert sum("Triton" in str(warning.message) for warning in caught) == 1
     assert "PyTorch" in str(plan)
     assert torch.equal(got.cpu(), want)

@@ -159,6 +159,8 @@ class DeferredBatch(Deferred):
     rows: list[Sketch | torch.Tensor]
     # MixUp and CutMix: what to do on the CPU, and the same for the device.
     mixes: tuple[tuple[Call, tuple[Any, ...]], ...] = ()
+    # In place of rows, for a batch that no code of the user's will see: sink -> program.
+    compile: Any = None
 
     def sketches(self) -> list[Sketch]:
         return [row for row in self.rows if isinstance(row, Sketch)]
@@ -195,6 +197,12 @@ def sketch_of(image: Any) -> Sketch | None:
 def _batch(rows: list[Any], shape: tuple[int, ...], dtype: torch.dtype, notes: Notes | None) -> DeferredBatch:
     batch = private.tensor_without_data(DeferredBatch, (len(rows), *shape), dtype=dtype, device="cpu")
     batch.rows, batch.notes = rows, notes
+    return batch
+
+
+def compiled_batch(shape: tuple[int, ...], dtype: torch.dtype, compile: Any) -> DeferredBatch:
+    batch = private.tensor_without_data(DeferredBatch, shape, dtype=dtype, device="cpu")
+    batch.rows, batch.compile = [], compile
     return batch
 
 

@@ -75,6 +75,8 @@ def place_sources(batches: list[DeferredBatch], sink: Sink) -> dict[Any, Placed]
 
 
 def compile_batch(batch: DeferredBatch, places: dict[Any, Placed], sink: Sink, notes: Notes) -> Program:
+    if batch.compile is not None:
+        return batch.compile(sink)
     tables: dict[tuple[int, str], list[tuple[float, ...]]] = defaultdict(list)
     levels: dict[Levels, int] = {}
     computed = []

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-# The three kinds of device memory that a kernel can read pixels from.
+# The three kinds of device memory that a kernel can read pixels from. Without a cache, the
+# last holds the images that the GPU has decoded.
 PACKED, SCRATCH, CACHE = range(3)
 
 
@@ -62,12 +63,13 @@ class Upload(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """A JPEG in the batch, whose window the device decodes into its scratch memory."""
+    """A JPEG in the batch, which the device decodes to offset `target`."""
 
     offset: int
     size: int
-    window: Window
-    scratch_offset: int
+    height: int
+    width: int
+    target: int
 
 
 class Sink(Protocol):

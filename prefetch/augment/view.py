@@ -49,9 +49,11 @@ class Axis(NamedTuple):
 
     def taps(self, method: int) -> int:
         """The most input pixels that one output pixel mixes. BILINEAR and BICUBIC are their radii."""
-        if method not in (BILINEAR, BICUBIC) or self.length == self.resized:
+        if method not in (BILINEAR, BICUBIC):
             return 1
-        return -(-2 * method * max(self.length, self.resized) // self.resized)
+        # Without branches, since the numbers may be arrays.
+        longer = self.resized + (self.length - self.resized) * (self.length > self.resized)
+        return 1 + (-(-2 * method * longer // self.resized) - 1) * (self.length != self.resized)
 
     def span(self, padding: int) -> tuple[int, int]:
         """A range of the input that holds every pixel that is read."""

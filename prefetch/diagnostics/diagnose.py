@@ -54,7 +54,7 @@ class Diagnosis:
         head = "{}-bound. A batch takes {} with the loader alone, {} with the step alone and {} with both."
         lines = [f"  {number}. {advice}" for number, advice in enumerate(self.advice, 1)]
         return "\n".join(
-            [head.format(self.bound.capitalize(), *times), *(lines or ["  No loader will make this run faster."])]
+            [head.format(self.bound.capitalize(), *times), *(lines or ["  No loader will make this run much faster."])]
         )
 
 

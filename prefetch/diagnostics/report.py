@@ -83,7 +83,7 @@ class Report:
         )
         lines = [f"{verdict} went to waiting for input, over {self.batches:,} batches."]
         lines += [f"  {number}. {advice}" for number, advice in enumerate(self.advice, 1)] or [
-            "  No loader will make this run faster."
+            "  No loader will make this run much faster."
         ]
         lines.append(f"Milliseconds a batch: {stages or 'none'}")
         if self.workers:

@@ -169,7 +169,7 @@ class Sharded(IterableDataset[Any]):
         again = parts if count else [_Part(source) for source in order]
         while True:
             before = count
-            for count, sample in enumerate(self._read_parts(again), count + 1):  # noqa: B007
+            for count, sample in enumerate(self._read_parts(again), before + 1):  # noqa: B007
                 yield sample
             if count == before:
                 raise ValueError("read() yields no sample for any source, so length= cannot be met")

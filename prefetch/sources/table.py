@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.utils.data import (
 from .._machine import size_text
 from .arrays import ArrayDataset, Column, as_tensor, mapped_file, take
 
+_CACHED_FILE_BYTES, _LONG_ROW_BYTES = 1 << 30, 1 << 16
 _UPLOAD_BYTES = 64 << 20  # At a time, so that converting a column never doubles it in memory.
 
 
@@ -75,7 +77,7 @@ class Table:
             dataset = dataset.dataset
         columns = _columns_of(dataset) or []
         self._names = getattr(dataset, "_names", None) if isinstance(dataset, ArrayDataset) else None
-        self.is_mapped = any(mapped_file(column) is not None for column in columns)
+        self._files = [file for file in map(mapped_file, columns) if file is not None]
         self._columns = [np.asarray(column) if isinstance(column, np.ndarray) else column for column in columns]
         self.row_bytes = sum(math.prod(column.shape[1:]) * column.dtype.itemsize for column in columns)
         self.bytes = self.row_bytes * len(columns[0])
@@ -90,6 +92,21 @@ class Table:
         self.has_host_columns = cpu in self._devices
         if self._rows is not None:
             self._rows = self._rows.to(self.device)
+
+    @property
+    def is_mapped(self) -> bool:
+        return bool(self._files)
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Mapped, and too large to expect in the page cache."""
+        return any(file.nbytes > _CACHED_FILE_BYTES for file in self._files)
+
+    def expect_random_reads(self) -> None:
+        """Without this hint the kernel may read megabytes around each row."""
+        if self.is_on_disk and self.row_bytes < _LONG_ROW_BYTES:
+            for file in self._files:
+                file.base.madvise(mmap.MADV_RANDOM)  # type: ignore[union-attr]
 
     def require_room(self, room: int, of_what: str) -> None:
         if self.bytes > room:
@@ -108,7 +125,7 @@ class Table:
                 for first in range(0, len(column), step):
                     moved[first : first + step] = as_tensor(np.array(column[first : first + step]))
                 self._columns[at] = moved
-        self.is_mapped = False
+        self._files = []
         self._find_devices()
 
     def gather(self, index: Any, *, trusted: bool) -> Any:

@@ -17,6 +17,7 @@ from ..sources.generated import Generated
 from ..sources.schedule import Task
 from . import tree
 from .device_cache import DeviceCache
+from .gpu_decode import GpuDecoder
 from .packing import Manifest, Parcel, Plain
 from .ring import Ring
 from .stream import NoStream
@@ -46,6 +47,8 @@ class Stager:
         self._generated = generated
         self._generator = torch.Generator(device) if generated is not None else None
         self._restyles = options.dtype is not None or options.memory_format is not None
+        self._decoder = GpuDecoder(device, stream) if options.decode == "gpu" else None
+        self._copied: Any = None
         self.executor = Executor(device)
 
     def stage(self, parcel: Parcel, ring: Ring) -> Staged:
@@ -99,6 +102,10 @@ class Stager:
         copied = self._copied = stream.mark()
         scratch = packed.new_empty(manifest.scratch) if manifest.scratch else packed
         cache = packed if self._cache is None else self._cache.store(manifest.uploads, packed)
+        decoder = self._decoder if manifest.encoded else None
+        if decoder is not None:
+            cache = decoder.decode(manifest.encoded, parcel.memory[0])
+            self._copied = stream.mark()  # The codec reads the slot too.
         memory = Memory(packed, scratch, cache, parcel.memory[0])
         # With a batch_transform, the images get their dtype and layout after it.
         dtype, layout = (None, None) if options.batch_transform else (options.dtype, options.memory_format)
@@ -111,6 +118,8 @@ class Stager:
             else:
                 stream.follow_caller((leaf,))
                 tensors.append(leaf.to(self._device))
+        if decoder is not None:
+            decoder.finished_reading()
         if not stream.is_async:
             stream.times.augment += time.perf_counter() - clock
         return started, copied, tensors

@@ -23,6 +23,8 @@ from torch import cuda
 from .._notes import TRACED_BATCHES, Span
 from .._torch_private import current_stream_handle
 
+_SPIN_SECONDS = 2e-4
+
 
 class Times:
     """Seconds on the device's own clock."""
@@ -163,8 +165,12 @@ class SideStream(NoStream):
 
     def _settle_delivery(self) -> None:
         arrived, served, counted = self._deliveries.popleft()
-        if not served.query():
-            served.synchronize()
+        # synchronize() would spin, on a core that the workers can use. The GPU has steps queued meanwhile.
+        since = time.perf_counter()
+        while not served.query():
+            waited = time.perf_counter() - since
+            if waited > _SPIN_SECONDS:
+                time.sleep(min(waited / 4, 0.005))
         if counted:
             self.times.starved += max(arrived.elapsed_time(served), 0) / 1000
             self._recent.append(("GPU: caller's stream", "step", self._served, arrived))

@@ -24,6 +24,7 @@ from ..transport.cache_index import CacheIndex
 from ..transport.packing import is_plain
 from ..transport.writer import Writer
 from .cached import Cached
+from .cached_batch import CachedBatches
 from .decode import Files
 
 # With augment=, this many samples are read and then augmented: few enough to hold at full size,
@@ -51,8 +52,10 @@ class Job:
     replace: bool = False
     samples_all: bool = False  # The sampler is torch's own, over the whole dataset.
     gathers: bool = False  # The dataset is a Table.
+    is_sequential: bool = False
     cache: CacheIndex | None = None
     max_side: int | None = None
+    gpu_share: float = 0.0  # Of the JPEGs, for decode="gpu".
 
 
 def _stack_anywhere(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -63,16 +66,23 @@ def _stack_anywhere(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
 
 
 class Fetcher:
-    def __init__(self, job: Job, worker: int | None, generators: Sequence[torch.Generator] = ()) -> None:
+    def __init__(
+        self, job: Job, worker: int | None, generators: Sequence[torch.Generator] = (), table: Table | None = None
+    ) -> None:
         """`worker` is None in the main process, whose generators, and these, must be left alone."""
         self.job = job
-        self.table = Table(job.dataset) if job.gathers and worker is not None else None
+        self.table = (table or Table(job.dataset)) if job.gathers else None
+        if self.table is not None and not job.is_sequential:
+            self.table.expect_random_reads()
         self.before_sample: Callable[[int], None] = lambda place: None
         self._worker = worker
         self._generators = generators
         self._recorder = Recorder(off=job.no_offload, keep_pil=job.augment is not None)
-        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None)
+        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None, gpu_share=job.gpu_share)
         self._dataset = job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
+        self._whole_batches = None
+        if job.cache is not None and job.batched and job.collate_fn is default_collate and job.augment is None:
+            self._whole_batches = None if job.no_offload else CachedBatches(self._dataset)
         self._slot: Writer | None = None
         self._serial = -1
         self._stream: Iterator[Any] | None = None
@@ -82,6 +92,7 @@ class Fetcher:
         """The default collate stacks straight into the `writer`'s slot."""
         job = self.job
         self._recorder.notes = notes
+        self._files.opened = 0
         if self.table is not None:
             self._enter_epoch(task)
             notes.samples = len(task.index)
@@ -141,6 +152,11 @@ class Fetcher:
     def _collated(self, task: Task, augment_draws: OwnDraws | None, writer: Writer | None) -> Any:
         job, notes = self.job, self._recorder.notes
         started, itemised = time.perf_counter(), notes.itemised()
+        batch = self._whole_batches and self._whole_batches.make(task.index, notes)
+        if batch is not None:
+            notes.samples = len(task.index)
+            notes.transform += time.perf_counter() - started - (notes.itemised() - itemised)
+            return batch
         data = self._read(task, augment_draws)
         read = time.perf_counter()
         notes.dataset += read - started - (notes.itemised() - itemised)

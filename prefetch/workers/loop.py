@@ -5,7 +5,9 @@ A slot holds the bytes for the device, then a pickled Report, then the Report's 
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import os
 import pickle
 import signal
 import socket
@@ -131,6 +133,9 @@ def work(setup: Setup, number: int, orders: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Collecting the parent's objects would copy their pages, and could free its CUDA memory.
     gc.freeze()
+    # A worker that is woken for a task must not take the core from the loop that sent it.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     seed_worker(setup.base_seed, number)
     set_worker_info(number, setup.workers, setup.base_seed + number, setup.job.dataset)

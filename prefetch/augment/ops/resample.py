@@ -137,12 +137,11 @@ def _is_down_first_at(height: int, width: int) -> bool:
     return image.resize((7, 7)) != image.resize((7, height)).resize((7, 7))
 
 
-def _pillow_goes_down_first(height: int, width: int, new_height: int, new_width: int) -> bool:
-    if new_height >= height:
-        return False
+def pillow_goes_down_first(height: Any, width: Any, new_height: int, new_width: int) -> Any:
+    """For ints or arrays."""
     if _is_down_first_at(20, 9):  # Pillow 13.
-        return height - new_height > 2 * (width - new_width)
-    return height > 100 * width and _is_down_first_at(901, 9)  # The last releases of Pillow 12.
+        return (height > new_height) & (height - new_height > 2 * (width - new_width))
+    return (height > new_height) & (height > 100 * width) & _is_down_first_at(901, 9)  # Late Pillow 12.
 
 
 @lowers("resize")
@@ -163,7 +162,7 @@ def resize(
     if min(height, width) < 1:
         raise Unsupported("resizes to nothing")
     method = _method(sketch, interpolation, antialias)
-    down_first = sketch.form == PIL and _pillow_goes_down_first(*before, height, width)
+    down_first = sketch.form == PIL and pillow_goes_down_first(*before, height, width)
     view = _last_view(sketch, unresized=True, unpadded=True)
     if before[0] * before[1] > max(_ALWAYS_SENT, _MOST_SHRINKAGE * height * width):
         if len(sketch.steps) > 1:
