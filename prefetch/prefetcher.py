@@ -79,6 +79,7 @@ class CudaPrefetcher(DataLoader[Any]):
             ),
             _defaults=None if is_data_loader(loader) else DataLoader(frameworks.Batches(loader), batch_size=None),
         )
+        vars(self)["dataset"] = self.dataset
 
     loader: Any
     _engine: Engine

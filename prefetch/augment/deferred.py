@@ -23,6 +23,7 @@ _METADATA = {
     torch.Tensor.size,
     torch.Tensor.numel,
     torch.Tensor.is_floating_point,
+    torch.is_floating_point,
     torch.Tensor.__len__,
     *(
         getattr(torch.Tensor, name).__get__
@@ -34,9 +35,8 @@ _METADATA = {
 class LazyImage(Image.Image):
     """Turns into a plain PIL image when anything but its size or mode is read."""
 
-    def __init__(self, sketch: Sketch, notes: Notes | None = None) -> None:
+    def __init__(self, sketch: Sketch) -> None:
         self.sketch = sketch
-        self.notes = notes
         self._mode = "RGB" if sketch.channels == 3 else "L"
         self._size = (sketch.width, sketch.height)
 
@@ -49,14 +49,14 @@ class LazyImage(Image.Image):
         real = self.sketch.replay()
         if real is self.sketch.origin:
             real = real.copy()
-        del self.sketch, self.notes
+        del self.sketch
         self.__dict__ = {**vars(real), **vars(self)}
         self.__class__ = Image.Image  # type: ignore[assignment]
         return self
 
     def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
         if mode == self.mode and not args and not kwargs:
-            return LazyImage(self.sketch, self.notes)
+            return LazyImage(self.sketch)
         return self.compute().convert(mode, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
@@ -152,7 +152,9 @@ class DeferredImage(Deferred):
 
 
 class DeferredTvImage(DeferredImage, tv_tensors.Image):
-    pass
+    # torchvision's own versions of these skip __torch_function__, and would miss a change in place.
+    shape = torch.Tensor.shape
+    ndim = torch.Tensor.ndim
 
 
 class DeferredBatch(Deferred):
@@ -179,7 +181,7 @@ class DeferredBatch(Deferred):
 
 def stand_in(sketch: Sketch, notes: Notes | None = None) -> Any:
     if sketch.form == PIL:
-        return LazyImage(sketch, notes)
+        return LazyImage(sketch)
     kind = DeferredTvImage if sketch.form == TV_IMAGE else DeferredImage
     shape = (sketch.channels, sketch.height, sketch.width)
     image = private.tensor_without_data(kind, shape, dtype=sketch.levels.dtype, device="cpu")

@@ -71,16 +71,18 @@ def _time(loader: Any, step: Callable[[Any], Any], count: int, queued: int) -> t
     """
     started = _finish()
     stamps: list[float] = []
+    last = min(order.length_of(loader) or queued + count, queued + count) - 1
     for batch in itertools.islice(loader, queued + count):
         if not stamps:
             first = time.perf_counter() - started
         step(batch)
-        stamps.append(_finish() if len(stamps) in (0, queued - 1) else time.perf_counter())
+        stamps.append(_finish() if len(stamps) in (0, queued - 1, last) else time.perf_counter())
     if len(stamps) < 2:
         raise ValueError(
             f"diagnose needs a loader that gives two batches or more at every iter(); this gave {len(stamps)}"
         )
-    stamps[-1] = _finish()
+    if len(stamps) <= last:  # A stream that ended early.
+        stamps[-1] = _finish()
     skipped = queued - 1 if len(stamps) >= 2 * queued else 0
     return first, (stamps[-1] - stamps[skipped]) / (len(stamps) - 1 - skipped)
 

@@ -78,7 +78,7 @@ class Watch:
         if offload is not False and not has_moved and has_own_transform:
             cause = why_nothing_moves(self._loader, self._kind, transforms)
             self._warn("offload", f"the images are transformed on the CPU: {cause}.")
-        if not self._workers and self._options.cache is None and (meter.total.decoders or transforms):
+        if not self._workers and self._options.cache is None and (meter.total.decoders or has_own_transform):
             self._warn(
                 "workers",
                 "the DataLoader has no workers, so the GPU waits while this process loads images. "

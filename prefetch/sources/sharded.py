@@ -154,6 +154,8 @@ class Sharded(IterableDataset[Any]):
 
         if quotas is None:
             samples: Iterator[Any] = itertools.islice(self._read_parts(parts), self._total)
+        elif self._counts is not None:
+            samples = self._read_parts(parts)
         else:
             samples = itertools.islice(self._repeated(parts, order, quotas[worker]), quotas[worker])
         return _shuffled(samples, self.shuffle, draws) if self.shuffle else samples

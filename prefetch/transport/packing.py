@@ -36,8 +36,9 @@ class Plain(NamedTuple):
         tensor = tensor.as_strided(self.shape, self.strides).clone()
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras
-            tensor = tensor.as_subclass(kind).requires_grad_(requires_grad)
+            tensor = tensor.as_subclass(kind)
             vars(tensor).update(attributes)
+            tensor.requires_grad = requires_grad
         return tensor
 
 

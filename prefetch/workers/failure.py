@@ -13,6 +13,7 @@ from .._torch_private import KeyErrorMessage
 
 class Failure(NamedTuple):
     kinds: list[bytes]  # The exception's class and its bases, pickled, as far as they can be.
+    whole: bytes
     attributes: bytes
     summary: str
     text: str
@@ -21,16 +22,16 @@ class Failure(NamedTuple):
     @staticmethod
     def of(error: Exception, worker: int) -> Failure:
         is_decode_error = isinstance(error, ImageDecodeError)
-        kinds, attributes = [], pickle.dumps({})
+        kinds, whole, attributes = [], b"", b""
         for kind in (error._original if isinstance(error, ImageDecodeError) else type(error)).__mro__:
             if issubclass(kind, Exception):
                 with contextlib.suppress(Exception):
                     kinds.append(pickle.dumps(kind))
         with contextlib.suppress(Exception):
-            attributes = pickle.dumps(vars(error))
+            attributes, whole = pickle.dumps(vars(error)), pickle.dumps(error)
         trace = "".join(traceback.format_exception(error))
         text = f"Caught {type(error).__name__} in DataLoader worker process {worker}.\nOriginal {trace}"
-        return Failure(kinds, attributes, str(error), text, is_decode_error)
+        return Failure(kinds, whole, attributes, str(error), text, is_decode_error)
 
     def exception(self) -> Exception:
         """Of the original's type, with the worker's traceback in its message, as torch gives it."""
@@ -45,6 +46,8 @@ class Failure(NamedTuple):
         except Exception:  # Its constructor takes other arguments.
             error = kind.__new__(kind)
             error.args = (self.text,)
+            with contextlib.suppress(Exception):  # Built-in ones such as UnicodeError need their fields.
+                error = pickle.loads(self.whole)
             error.__cause__ = RuntimeError(self.text)
         with contextlib.suppress(Exception):
             vars(error).update(pickle.loads(self.attributes))

@@ -1,0 +1,48 @@
+"""The C++ on its own, under the sanitizers. FUZZ_COUNT=1000000 gives the long fuzzing run."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import picture
+
+from prefetch.workers.decode import has_window_decoder
+
+ROOT = Path(__file__).parent.parent
+ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def build_and_run(tmp_path, name, flags, *arguments):
+    program = tmp_path / name
+    source = ROOT / "tests" / "native" / f"{name}.cpp"
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-g", "-Wall", "-Werror", "-pthread"]
+    subprocess.run([*compiler, "-I", ROOT / "csrc", source, "-o", program, "-ldl", *flags], check=True)
+    # The sanitizers of older compilers cannot start under newer kernels' address randomisation.
+    fixed = ["setarch", platform.machine(), "-R"]
+    if subprocess.run([*fixed, "true"], capture_output=True).returncode:
+        fixed = []
+    result = subprocess.run([*fixed, program, *map(str, arguments)], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    print(result.stdout)
+    return [int(word) for word in result.stdout.split() if word.isdigit()]
+
+
+@pytest.mark.timeout(55)
+@pytest.mark.parametrize("flags", [[], ["-fsanitize=thread"], ADDRESS], ids=["plain", "thread", "address"])
+def test_the_ring_under_stress(tmp_path, flags):
+    assert build_and_run(tmp_path, "ring_stress", flags)[0] > 30_000
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
+def test_the_decoder_survives_mutated_files(tmp_path):
+    settings = [{"subsampling": n} for n in range(3)] + [{"restart_marker_blocks": 2}, {"optimize": True}, {"progressive": True}]
+    files = []
+    for number, options in enumerate(settings * 2):
+        files.append(tmp_path / f"{number}.jpg")
+        picture(9 + 7 * number, 80 - 6 * number, number, "L" if number == 7 else "RGB").save(files[-1], **options)
+    count = int(os.environ.get("FUZZ_COUNT", 20_000))
+    _, accepted, decoded = build_and_run(tmp_path, "jpeg_fuzz", [*ADDRESS, "-ljpeg"], count, 0, *files)
+    assert accepted > decoded > count / 20
