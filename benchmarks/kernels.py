@@ -32,7 +32,7 @@ def _kernel_milliseconds(arguments: argparse.Namespace, recipe: Any) -> float:
     events = [event for event in profile.key_averages() if event.device_time_total]
     for event in events:
         print(
-            f"  {event.key[:40]:40} {event.count / _BATCHES:4.1f} a batch, {event.device_time_total / _BATCHES / 1000:.3f} ms"
+            f"  {event.key[:40]:40} {event.count / _BATCHES:4.1f}x, {event.device_time_total / _BATCHES / 1e3:.3f} ms"
         )
     return sum(event.device_time_total for event in events if "HtoD" not in event.key) / _BATCHES / 1000
 

@@ -64,7 +64,7 @@ def _rank(files: list[Path], rank: int, world: int, results: Any) -> None:
         files, lambda path: opened.append(path) or _parse(path), shuffle=1000, length=[10_000] * len(files)
     )
     started = time.perf_counter()
-    seen = torch.cat([numbers for numbers, _ in CudaPrefetcher(DataLoader(stream, 256), "cpu", seed=0)]).tolist()
+    seen = torch.cat([numbers for numbers, _ in CudaPrefetcher(DataLoader(stream, 256), "cpu")]).tolist()
     results.put((seen, len(opened), time.perf_counter() - started))
 
 
@@ -89,7 +89,7 @@ def stream(arguments: argparse.Namespace) -> None:
             everything = [number for share in seen for number in share]
             counts = f"{len(everything):,} samples, {len(everything) - len(set(everything))} twice"
             print(
-                f"{world} ranks: {counts}; {max(opened)} files a rank; {len(seen[0]) / max(seconds):,.0f} samples/s a rank"
+                f"{world} ranks: {counts}; {max(opened)} files and {len(seen[0]) / max(seconds):,.0f} samples/s a rank"
             )
 
 

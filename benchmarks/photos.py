@@ -62,6 +62,7 @@ def cpu(arguments: argparse.Namespace) -> None:
 
 
 def _consume(root: Path, name: str, step: float, talk: Any) -> None:
+    multiprocessing.set_start_method("fork", force=True)
     make = contenders(root)[name]
     if HAS_GPU:  # The CUDA context and the compiled kernels count as imports.
         next(contenders(root)["ours"](1))

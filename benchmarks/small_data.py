@@ -67,7 +67,7 @@ def resident(arguments: argparse.Namespace) -> None:
         ours = _ours(large, size, 0.5, DEVICE, cache="device")
         stock = max((_stock(dataset, size, workers, 0.7, DEVICE), workers) for workers in (0, 4, CORES))
         print(
-            f"batch {size}: ours {ours:,.0f} rows/s; stock {stock[0]:,.0f} with {stock[1]} workers; {ours / stock[0]:.0f}x"
+            f"batch {size}: ours {ours:,.0f} rows/s; stock {stock[0]:,.0f} ({stock[1]} workers); {ours / stock[0]:.0f}x"
         )
 
 
@@ -125,9 +125,7 @@ def counters(arguments: argparse.Namespace) -> None:
         share = _counting_share(loader, 8 if not HAS_GPU else 16)
         per_image = sum(seconds for stage, seconds in loader.report().stages.items() if stage != "augment")
         per_image /= 64 * loader.report().batches
-    print(
-        f"photos: {share:.2%} of the caller's time; six clock readings an image, {6 * clock / per_image:.2%} of a worker's"
-    )
+    print(f"photos: {share:.2%} of the caller's time; six clocks an image, {6 * clock / per_image:.2%} of a worker's")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ def train(path: Path) -> None:
             nn.functional.cross_entropy(scores, batch["label"]).backward()
             optimizer.step()
             right += (scores.argmax(1) == batch["label"]).sum()
-        print(f"epoch {epoch}: accuracy {right.item() / ROWS:.1%}, {ROWS / (time.perf_counter() - started):,.0f} rows/s")
+        print(
+            f"epoch {epoch}: accuracy {right.item() / ROWS:.1%}, {ROWS / (time.perf_counter() - started):,.0f} rows/s"
+        )
 
 
 if __name__ == "__main__":

@@ -108,9 +108,8 @@ def train(root: Path, options: argparse.Namespace) -> None:
     for epoch in range(1, options.epochs + 1):
         accuracy, speed = run_epoch(model, loaders[0], optimizer, scaler)
         schedule.step()
-        print(
-            f"epoch {epoch}: {speed:,.0f} images/s, training {accuracy:.1%}, validation {run_epoch(model, loaders[1])[0]:.1%}"
-        )
+        held_out, _ = run_epoch(model, loaders[1])
+        print(f"epoch {epoch}: {speed:,.0f} images/s, training {accuracy:.1%}, validation {held_out:.1%}")
     if options.prefetch:
         print(f"\n{loaders[0].report()}")
 

@@ -33,7 +33,7 @@ def _joined_with(original: type[Exception]) -> type[ImageDecodeError]:
     return type("ImageDecodeError", (ImageDecodeError, original), members)
 
 
-def decode_error(original: type[Exception], message: str) -> ImageDecodeError:
+def decode_error(original: Any, message: str) -> ImageDecodeError:
     return _joined_with(original)(message)
 
 

@@ -106,7 +106,7 @@ def job_for(loader: Any, kind: Kind, options: Options, device: torch.device, cac
     if kind in (Kind.OPAQUE, Kind.GENERATED):
         return Job(kind, loader, seeded=seeded, no_offload=no_offload, augment=augment)
     sampler = order.stock_sampler(loader) if kind is Kind.MAP else None
-    covered = sampler and len(sampler.dataset if type(sampler) is DistributedSampler else sampler)
+    covered = order.length_of(sampler.dataset if type(sampler) is DistributedSampler else sampler)
     return Job(
         kind,
         loader.dataset,

@@ -63,7 +63,11 @@ class _Queueing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func.is_view or not any(torch.is_tensor(arg) or isinstance(arg, list) for arg in args[:1]) or "empty" in func.__name__:
+        if (
+            func.is_view
+            or not any(torch.is_tensor(arg) or isinstance(arg, list) for arg in args[:1])
+            or "empty" in func.__name__
+        ):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             self.stream.enqueue(lambda: func(*args, **kwargs))

@@ -64,8 +64,17 @@ def special(samples):
 @workers
 def test_tensors_with_more_than_values(workers, device):
     ((boxes, packed, leaf),) = CudaPrefetcher(DataLoader([0], num_workers=workers, collate_fn=special), device)
-    assert (type(boxes), boxes.format.name, boxes.canvas_size, boxes.device.type) == (tv_tensors.BoundingBoxes, "XYWH", (7, 9), device)
-    assert (type(packed), packed.batch_sizes.device.type, packed.batch_sizes.tolist()) == (PackedSequence, "cpu", [2, 2, 1])
+    assert (type(boxes), boxes.format.name, boxes.canvas_size, boxes.device.type) == (
+        tv_tensors.BoundingBoxes,
+        "XYWH",
+        (7, 9),
+        device,
+    )
+    assert (type(packed), packed.batch_sizes.device.type, packed.batch_sizes.tolist()) == (
+        PackedSequence,
+        "cpu",
+        [2, 2, 1],
+    )
     assert packed.data.device.type == packed.sorted_indices.device.type == device
     assert leaf.requires_grad
 
@@ -73,7 +82,9 @@ def test_tensors_with_more_than_values(workers, device):
 @workers
 def test_a_batch_encoding(workers, device):
     encoding = pytest.importorskip("transformers.tokenization_utils_base").BatchEncoding
-    loader = DataLoader(range(4), 2, num_workers=workers, collate_fn=lambda ids: encoding({"input_ids": torch.tensor(ids)}))
+    loader = DataLoader(
+        range(4), 2, num_workers=workers, collate_fn=lambda ids: encoding({"input_ids": torch.tensor(ids)})
+    )
     assert_matches_unwrapped(lambda: loader, device)
 
 

@@ -7,7 +7,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from helpers import assert_matches_unwrapped, assert_same, epochs_of, picture
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from torch.utils.data import DataLoader
@@ -41,7 +40,9 @@ def turned():
 
 
 @needs_libjpeg
-@pytest.mark.parametrize("options", [{"subsampling": n} for n in range(3)] + [{"restart_marker_rows": 1}, {"quality": 100}])
+@pytest.mark.parametrize(
+    "options", [{"subsampling": n} for n in range(3)] + [{"restart_marker_rows": 1}, {"quality": 100}]
+)
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_any_window_has_pillows_pixels(options, mode):
     draws = random.Random(0)
@@ -101,7 +102,9 @@ BAD = {
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_file_is_named_and_keeps_pillows_type(tmp_path, name, workers, options):
     data, kind = BAD[name]
-    batches = iter(CudaPrefetcher(DataLoader(folder_of(tmp_path, GOOD, data, GOOD), num_workers=workers), "cpu", **options))
+    batches = iter(
+        CudaPrefetcher(DataLoader(folder_of(tmp_path, GOOD, data, GOOD), num_workers=workers), "cpu", **options)
+    )
     next(batches)
     with pytest.raises(ImageDecodeError, match=r"0001\.JPEG \(sample 1\).*on_error") as caught:
         next(batches)

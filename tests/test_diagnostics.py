@@ -65,7 +65,9 @@ def first_cause(loader, step_seconds=0.0):
     return diagnose(loader, lambda batch: time.sleep(step_seconds), batches=8).advice[0].cause
 
 
-wrapping = pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: CudaPrefetcher(loader, "cpu")], ids=["stock", "ours"])
+wrapping = pytest.mark.parametrize(
+    "wrap", [lambda loader: loader, lambda loader: CudaPrefetcher(loader, "cpu")], ids=["stock", "ours"]
+)
 
 
 @wrapping
@@ -149,7 +151,9 @@ def test_the_trace_has_every_track(tmp_path, device):
         loader.report().save_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text(encoding="utf-8"))["traceEvents"]
     tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
-    assert tracks == {"caller", "worker 0", "worker 1"} | ({"GPU: side stream", "GPU: caller's stream"} if device == "cuda" else set())
+    assert tracks == {"caller", "worker 0", "worker 1"} | (
+        {"GPU: side stream", "GPU: caller's stream"} if device == "cuda" else set()
+    )
     assert all(event["dur"] >= 0 for event in events if event["ph"] == "X")
 
 

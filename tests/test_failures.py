@@ -68,7 +68,11 @@ def test_a_failing_sample_is_replaced_alike_at_any_worker_count_and_named():
 
     batches, report = run(0)
     assert [len(batch[0]) for batch in batches[0]] == [4, 4, 4, 4, 4, 2]
-    assert (report.failed, sorted(report.failures), report.failures["3"]) == (18, ["20", "3", "4"], "ValueError: no good")
+    assert (report.failed, sorted(report.failures), report.failures["3"]) == (
+        18,
+        ["20", "3", "4"],
+        "ValueError: no good",
+    )
     assert_same(run(2)[0], batches)
 
 
@@ -81,7 +85,9 @@ def test_a_replacement_never_comes_from_outside_the_sampler():
 
 
 def test_a_corrupt_image_is_replaced_and_counted(tmp_path):
-    dataset = ImageFolder(write_folder(tmp_path, 9), transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()]))
+    dataset = ImageFolder(
+        write_folder(tmp_path, 9), transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
+    )
     Path(dataset.samples[2][0]).write_bytes(b"")
     with CudaPrefetcher(DataLoader(dataset, 9, num_workers=1), "cpu", offload=True, on_error="replace") as loader:
         with pytest.warns(UserWarning, match="replaced"):
@@ -162,7 +168,9 @@ def test_a_stuck_worker_is_named_at_timeout():
             time.sleep(600 * (index == 7))
             return index
 
-    with pytest.raises(RuntimeError, match=r"timed out after 1 seconds: worker 1 \(pid \d+\) is stuck reading sample 7"):
+    with pytest.raises(
+        RuntimeError, match=r"timed out after 1 seconds: worker 1 \(pid \d+\) is stuck reading sample 7"
+    ):
         list(CudaPrefetcher(DataLoader(Stuck(), 2, num_workers=2, timeout=1), "cpu"))
     assert not multiprocessing.active_children()
 
@@ -178,7 +186,9 @@ def test_nothing_is_left_behind(how):
     before = held()
     gc.disable()
     try:
-        loader = CudaPrefetcher(DataLoader(Failing({4}), num_workers=2), "cpu", seed=None if how in ("break", "error") else 0)
+        loader = CudaPrefetcher(
+            DataLoader(Failing({4}), num_workers=2), "cpu", seed=None if how in ("break", "error") else 0
+        )
         with contextlib.suppress(ValueError):
             for _ in loader:
                 if how != "error":
@@ -195,7 +205,8 @@ def test_nothing_is_left_behind(how):
 
 
 @pytest.mark.parametrize(
-    ("method", "end"), [("fork", "SIGINT"), ("fork", "SIGTERM"), ("fork", "SIGKILL"), ("fork", "raise"), ("forkserver", "SIGKILL")]
+    ("method", "end"),
+    [("fork", "SIGINT"), ("fork", "SIGTERM"), ("fork", "SIGKILL"), ("fork", "raise"), ("forkserver", "SIGKILL")],
 )
 def test_no_worker_outlives_its_parent_even_if_stuck(method, end):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -230,8 +241,9 @@ def is_alive(process):
     return False
 
 
-def test_one_core_few_descriptors_little_locked_memory_and_no_dev_shm():
+def test_a_tight_machine_works_or_says_what_to_change():
     result = subprocess.run([sys.executable, "-W", "ignore", VICTIM, "tight"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "cannot start 120 workers" in result.stdout
     assert "ulimit -n" in result.stdout
+    assert "ulimit -v" in result.stdout

@@ -38,7 +38,11 @@ def test_the_ring_under_stress(tmp_path, flags):
 @pytest.mark.timeout(3600)
 @pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
 def test_the_decoder_survives_mutated_files(tmp_path):
-    settings = [{"subsampling": n} for n in range(3)] + [{"restart_marker_blocks": 2}, {"optimize": True}, {"progressive": True}]
+    settings = [{"subsampling": n} for n in range(3)] + [
+        {"restart_marker_blocks": 2},
+        {"optimize": True},
+        {"progressive": True},
+    ]
     files = []
     for number, options in enumerate(settings * 2):
         files.append(tmp_path / f"{number}.jpg")

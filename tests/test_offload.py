@@ -8,7 +8,17 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import MEAN, STD, Pictures, assert_matches_unwrapped, assert_same, epochs_of, generator_states, picture, seed_all
+from helpers import (
+    MEAN,
+    STD,
+    Pictures,
+    assert_matches_unwrapped,
+    assert_same,
+    epochs_of,
+    generator_states,
+    picture,
+    seed_all,
+)
 from PIL import Image, ImageFilter
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 from torchvision import models, tv_tensors
@@ -76,17 +86,31 @@ def test_dtype_and_memory_format(dtype, transform, offload, device):
     assert_same([images, labels], [epochs_of(loader)[0][0][0].to(dtype), torch.arange(8)])
 
 
+def test_dtype_leaves_a_mask_that_has_its_own_compose_alone():
+    recipe, of_mask = standard(), v1.Compose([v1.CenterCrop(9), v1.PILToTensor()])
+    loader = DataLoader(Pictures(lambda image: (recipe(image), of_mask(image.convert("L")))), 8)
+    (((images, masks), _),) = CudaPrefetcher(loader, "cpu", offload=True, dtype=torch.bfloat16)
+    assert (images.dtype, masks.dtype) == (torch.bfloat16, torch.uint8)
+
+
 def test_the_reference_scripts_preset_with_mixup_in_collate(folder, device):
     class Preset:
         def __init__(self):
-            steps = [v2.RandomResizedCrop(24), v2.TrivialAugmentWide(), v2.PILToTensor(), v2.ToDtype(torch.float, scale=True)]
+            steps = [
+                v2.RandomResizedCrop(24),
+                v2.TrivialAugmentWide(),
+                v2.PILToTensor(),
+                v2.ToDtype(torch.float, scale=True),
+            ]
             self.steps = v2.Compose([*steps, v2.Normalize(MEAN, STD), v2.RandomErasing(0.3), v2.ToPureTensor()])
 
         def __call__(self, image):
             return self.steps(image)
 
     mix = v2.RandomChoice([v2.MixUp(num_classes=3), v2.CutMix(num_classes=3)])
-    plan = offloaded(ImageFolder(folder, Preset()), device, 1, 1e-3, 3, collate_fn=lambda batch: mix(*default_collate(batch)))
+    plan = offloaded(
+        ImageFolder(folder, Preset()), device, 1, 1e-3, 3, collate_fn=lambda batch: mix(*default_collate(batch))
+    )
     assert {"TrivialAugmentWide", "RandomErasing", "MixUp", "CutMix"} <= set(plan.offloaded)
     assert not plan.on_cpu
 
@@ -108,7 +132,10 @@ def test_a_closure_with_dict_samples_and_stack_in_collate(device):
             return [dict(zip(columns, values)) for values in zip(*columns.values())]
 
     def collate(rows):
-        return {"pixel_values": torch.stack([row["pixel_values"] for row in rows]), "labels": torch.tensor([row["label"] for row in rows])}
+        return {
+            "pixel_values": torch.stack([row["pixel_values"] for row in rows]),
+            "labels": torch.tensor([row["label"] for row in rows]),
+        }
 
     assert offloaded(Rows(), device, 1, collate_fn=collate).offloaded == STANDARD
 
@@ -123,7 +150,12 @@ def test_a_dataset_of_ones_own_with_tabular_fields(folder, device):
         def __getitem__(self, index):
             with Image.open(self.paths[index]) as file:
                 image = self.recipe(file.convert("RGB"))
-            return {"image": image, "age": index / 2, "fields": np.arange(3, dtype="f4"), "name": self.paths[index].name}
+            return {
+                "image": image,
+                "age": index / 2,
+                "fields": np.arange(3, dtype="f4"),
+                "name": self.paths[index].name,
+            }
 
     assert offloaded(Patients(), device, 1).offloaded == STANDARD
 
@@ -143,7 +175,9 @@ def test_timms_create_loader(folder, settings, device):
 
     def loader():
         dataset = data.ImageDataset(str(folder))
-        return data.create_loader(dataset, 24, 8, **{"is_training": True, **settings}, use_prefetcher=False, num_workers=1)
+        return data.create_loader(
+            dataset, 24, 8, **{"is_training": True, **settings}, use_prefetcher=False, num_workers=1
+        )
 
     plan = assert_matches_unwrapped(loader, device, 3, offload=True)
     assert "Normalize" in plan.offloaded
@@ -157,7 +191,10 @@ def test_a_subclass_with_its_own_get_params_keeps_its_draws(folder, device):
             width, height = img.size
             return random.randrange(9), int(torch.randint(9, ())), height // 2, width // 2
 
-    assert offloaded(ImageFolder(folder, v1.Compose([Corner(24), v1.ToTensor()])), device).offloaded == ["Corner", "ToTensor"]
+    assert offloaded(ImageFolder(folder, v1.Compose([Corner(24), v1.ToTensor()])), device).offloaded == [
+        "Corner",
+        "ToTensor",
+    ]
 
 
 def test_a_get_params_that_looks_at_the_pixels_is_right(folder):
@@ -184,19 +221,25 @@ def test_pillow_classes_in_mid_compose_keep_only_the_front_on_the_cpu(folder, de
 
     front = v1.Compose([v1.RandomResizedCrop(24), v1.RandomApply([v1.ColorJitter(0.4, 0.4, 0.2, 0.1)])])
     recipe = v1.Compose([front, Blur(), v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])])
-    plan = held_back(ImageFolder(folder, recipe), "RandomResizedCrop.*Blur is not a transform that the device knows; use", device)
+    plan = held_back(
+        ImageFolder(folder, recipe), "RandomResizedCrop.*Blur is not a transform that the device knows; use", device
+    )
     assert plan.offloaded == ["ToTensor", "Normalize"]
 
 
 def test_an_unknown_transform_at_the_front_costs_no_warning(folder):
-    recipe = v1.Compose([v1.Lambda(lambda image: image.convert("RGB")), v1.Lambda(lambda image: image.rotate(9)), standard()])
+    recipe = v1.Compose(
+        [v1.Lambda(lambda image: image.convert("RGB")), v1.Lambda(lambda image: image.rotate(9)), standard()]
+    )
     assert offloaded(ImageFolder(folder, recipe)).offloaded == STANDARD
 
 
 @pytest.mark.parametrize("own_files", [False, True])
 def test_views_of_one_image_are_decoded_once_and_sent_once(folder, own_files, device, monkeypatch):
     view = v1.Compose([v1.RandomResizedCrop(24, (0.9, 1)), v1.RandomGrayscale(0.5), v1.ToTensor()])
-    dataset = ImageFolder(folder, lambda image: [view(image) for _ in range(4)], loader=Image.open if own_files else default_loader)
+    dataset = ImageFolder(
+        folder, lambda image: [view(image) for _ in range(4)], loader=Image.open if own_files else default_loader
+    )
     sizes, allocate = [], Writer.allocate
     monkeypatch.setattr(Writer, "allocate", lambda self, size: sizes.append(size) or allocate(self, size))
     assert not offloaded(dataset, device).on_cpu
@@ -260,7 +303,13 @@ def test_shape_and_dtype_cost_nothing():
 
     def looking(image):
         result = recipe(image)
-        assert (result.shape, result.size(1), len(result), result.ndim, result.dtype) == ((3, 24, 24), 24, 3, 3, torch.float32)
+        assert (result.shape, result.size(1), len(result), result.ndim, result.dtype) == (
+            (3, 24, 24),
+            24,
+            3,
+            3,
+            torch.float32,
+        )
         return result.float().contiguous()
 
     assert not offloaded(Pictures(looking)).on_cpu
@@ -287,7 +336,10 @@ def test_what_no_kernel_does_stays_on_the_cpu_with_its_reason(step, reason):
 
 
 def test_offload_true_says_why_nothing_can_move():
-    refused(Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor(), v1.ColorJitter(0.4)])), "ColorJitter works on float pixels")
+    refused(
+        Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor(), v1.ColorJitter(0.4)])),
+        "ColorJitter works on float pixels",
+    )
     refused(Pictures(v1.Compose([v1.ToTensor(), v1.Resize((9, 9), antialias=False)])), "antialias off")
     refused(Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor()]), mode="RGBA"), "mode RGBA")
     refused(Pictures(standard()), "not stacked", collate_fn=list)
@@ -311,7 +363,7 @@ def test_masks_stay_aligned():
     refused(WithMask(recipe), "masks, boxes")
     for images, masks in CudaPrefetcher(DataLoader(WithMask(), 4), "cpu", augment=recipe):
         assert torch.equal(images[:, 0], masks)
-    with pytest.raises(TypeError, match="only torchvision.transforms.v2"):
+    with pytest.raises(TypeError, match=r"only torchvision.transforms.v2"):
         list(CudaPrefetcher(DataLoader(WithMask(), 4), "cpu", augment=v1.RandomCrop(20)))
 
 
@@ -390,4 +442,6 @@ def test_a_kornia_module_as_batch_transform(device):
     augmentation = pytest.importorskip("kornia.augmentation")
     loader = DataLoader(Pictures(v1.Compose([v1.CenterCrop(30), v1.ToTensor()])), 8)
     module = augmentation.AugmentationSequential(augmentation.RandomVerticalFlip(p=1))
-    assert_same(list(CudaPrefetcher(loader, device, offload=True, batch_transform=module)), [[i.flip(2), n] for i, n in loader])
+    assert_same(
+        list(CudaPrefetcher(loader, device, offload=True, batch_transform=module)), [[i.flip(2), n] for i, n in loader]
+    )

@@ -26,7 +26,9 @@ def noisy(batch):
 
 SOURCES = {
     "shuffle": lambda workers: DataLoader(Draws(), 5, shuffle=True, num_workers=workers),
-    "distributed": lambda workers: DataLoader(Draws(), 3, sampler=DistributedSampler(Draws(), 2, 1), num_workers=workers),
+    "distributed": lambda workers: DataLoader(
+        Draws(), 3, sampler=DistributedSampler(Draws(), 2, 1), num_workers=workers
+    ),
     "weighted": lambda workers: DataLoader(
         Draws(), 5, sampler=WeightedRandomSampler(range(1, 23), 17, generator=torch.Generator()), num_workers=workers
     ),
@@ -200,7 +202,9 @@ def test_set_epoch_on_the_sampler_is_followed_even_after_iter():
 def test_set_epoch_reaches_a_dataset_inside_persistent_workers(seed):
     dataset = Logging()
     sampler = DistributedSampler(dataset, 1, 0)
-    with CudaPrefetcher(DataLoader(dataset, 4, sampler=sampler, num_workers=2, persistent_workers=True), "cpu", seed=seed) as loader:
+    with CudaPrefetcher(
+        DataLoader(dataset, 4, sampler=sampler, num_workers=2, persistent_workers=True), "cpu", seed=seed
+    ) as loader:
         for epoch in (0, 1, 9, 2):
             loader.set_epoch(epoch)
             assert {told for _, batch in loader for told in batch.tolist()} == {epoch} == {sampler.epoch}

@@ -1,4 +1,5 @@
 import collections
+import itertools
 import warnings
 
 import pytest
@@ -37,7 +38,7 @@ def test_each_sample_comes_once_over_all_ranks_and_workers(on_ranks, files, worl
     def epoch():
         return flat(CudaPrefetcher(DataLoader(Sharded(range(files), read, shuffle=5), 4, num_workers=workers), "cpu"))
 
-    assert sorted(sum(on_ranks(world, epoch), [])) == samples_of(range(files))
+    assert sorted(itertools.chain(*on_ranks(world, epoch))) == samples_of(range(files))
 
 
 def test_a_rank_opens_only_its_share(on_ranks):
@@ -58,7 +59,7 @@ def test_counts_give_every_rank_as_many_batches_and_no_sample_twice(on_ranks, wo
 
     shares = on_ranks(4, epoch)
     assert len({len(share) for share in shares}) == 1
-    seen = flat(sum(shares, []))
+    seen = flat(itertools.chain(*shares))
     assert len(set(seen)) == len(seen) >= (72 if drop_last else 80)
 
 
@@ -69,7 +70,9 @@ def test_a_total_gives_every_rank_as_many_batches_and_says_when_it_repeats(on_ra
 
 
 def test_on_one_rank_a_total_costs_no_sample():
-    assert sorted(flat(DataLoader(Sharded(range(8), read, length=sum(COUNTS)), 3, num_workers=2))) == samples_of(range(8))
+    assert sorted(flat(DataLoader(Sharded(range(8), read, length=sum(COUNTS)), 3, num_workers=2))) == samples_of(
+        range(8)
+    )
 
 
 def test_ranks_without_length_are_warned_before_training(on_ranks):
@@ -83,7 +86,9 @@ def test_ranks_without_length_are_warned_before_training(on_ranks):
 
 def test_the_shuffle_is_seeded_and_changes_with_the_epoch():
     def run(seed):
-        with CudaPrefetcher(DataLoader(Sharded(range(8), read, shuffle=9), 4, num_workers=2), "cpu", seed=seed) as loader:
+        with CudaPrefetcher(
+            DataLoader(Sharded(range(8), read, shuffle=9), 4, num_workers=2), "cpu", seed=seed
+        ) as loader:
             return [flat(loader) for _ in range(2)]
 
     first, second = run(0)
@@ -109,12 +114,14 @@ def lines(path):
         yield from map(int, file)
 
 
-@pytest.mark.parametrize(("content", "kind"), [(None, FileNotFoundError), (b"\xff\xfe", UnicodeDecodeError), (b"x", ValueError)])
+@pytest.mark.parametrize(
+    ("content", "kind"), [(None, FileNotFoundError), (b"\xff\xfe", UnicodeDecodeError), (b"x", ValueError)]
+)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_missing_or_unreadable_source_is_named(tmp_path, content, kind, workers):
     if content:
         (tmp_path / "part-7").write_bytes(content)
-    with pytest.raises(kind, match="in source .*part-7") as caught:
+    with pytest.raises(kind, match=r"in source .*part-7") as caught:
         list(CudaPrefetcher(DataLoader(Sharded([tmp_path / "part-7"], lines), num_workers=workers), "cpu"))
     assert "part-7" in str(caught.value)
 
@@ -127,7 +134,11 @@ def test_a_wrong_count_is_an_error(count, word):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"sources": "a.txt"}, "not the one path"), ({"sources": []}, "empty"), ({"shuffle": True}, "size of the shuffle buffer")],
+    [
+        ({"sources": "a.txt"}, "not the one path"),
+        ({"sources": []}, "empty"),
+        ({"shuffle": True}, "size of the shuffle buffer"),
+    ],
 )
 def test_wrong_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -20,12 +20,9 @@ def image_places(leaves: list[Any]) -> list[int]:
     return [at for at, kind in alike if kind == alike[0][1]]
 
 
-def restyled(leaves: list[Any], dtype: torch.dtype | None, layout: torch.memory_format | None) -> list[Any]:
-    leaves = list(leaves)
-    for at in image_places(leaves):
-        images = leaves[at].to(dtype=dtype, memory_format=layout or torch.preserve_format)
-        leaves[at] = images.contiguous(memory_format=layout) if layout else images
-    return leaves
+def restyled(images: torch.Tensor, dtype: torch.dtype | None, layout: torch.memory_format | None) -> torch.Tensor:
+    images = images.to(dtype=dtype, memory_format=layout or torch.preserve_format)
+    return images.contiguous(memory_format=layout) if layout else images
 
 
 def takes_images_only(transform: Callable[..., Any]) -> bool:

@@ -47,7 +47,7 @@ class LazyImage(Image.Image):
 
     def compute(self) -> Image.Image:
         real = self.sketch.replay()
-        if real is self.sketch.origin:
+        if id(real) == id(self.sketch.origin):  # The user's own image.
             real = real.copy()
         del self.sketch
         self.__dict__ = {**vars(real), **vars(self)}

@@ -36,7 +36,7 @@ def run_twin(launch: Launch, memory: Memory, batch: torch.Tensor) -> None:
             image = twin(_scratch_image(memory, source, *source_size), height, width, *values[PARAMETERS:])
             _scratch_image(memory, target, height, width).copy_(image)
         else:
-            image = resample.twin(memory[row[resample.SPACE]], row)
+            image = resample.twin(memory[:3][row[resample.SPACE]], row)
             if launch.op == "resample":
                 _scratch_image(memory, row[resample.TARGET], *image.shape[:2]).copy_(image)
                 continue

@@ -119,7 +119,7 @@ def _driver_of_class(kind: type) -> Driver | str:
 
 def driver_of(transform: Any) -> Driver | str:
     """The transform's driver, or a reason that completes "<transform> ..."."""
-    driver = _driver_of_class(type(transform))
+    driver = _driver_of_class(transform.__class__)
     if isinstance(driver, str):
         return driver
     settings = vars(transform)

@@ -73,7 +73,7 @@ def causes(facts: Evidence) -> list[Advice]:
         add(1, "too-many-workers", f"{workers} workers share {facts.cores:g} cores. Set num_workers={cores}.", 1.1)
     if storage > 0.5 and facts.busy:
         way = "" if facts.has_cache else ', or keep it in memory with cache="host"'
-        text = f"Loading waits for storage {storage:.0%} of its time. Use more workers, copy the data to a local disk{way}."
+        text = f"Loading waits for storage {storage:.0%} of its time. Use more workers or a local disk{way}."
         add(2, "slow-storage", text, without(storage))
 
     rows = share["dataset"] + share["collate"]

@@ -99,7 +99,8 @@ def _look_at_step(step: Callable[[], Any], seconds: float) -> list[Advice]:
         )
         return [Advice("host-sync", text, gain)]
     if working < _FILLED:
-        text = f"The GPU works only {working:.0%} of a step: the batch is too small to fill it. Raise batch_size, or use CUDA graphs."
+        text = f"The GPU works only {working:.0%} of a step: the batch is too small to fill it. "
+        text += "Raise batch_size, or use CUDA graphs."
         return [Advice("small-batch", text, gain)]
     return []
 

@@ -72,13 +72,16 @@ class Watch:
             raise ValueError(
                 f"offload=True, but nothing can move: {why_nothing_moves(self._loader, self._kind, transforms)}."
             )
-        if not is_gpu or not (transforms or image_places(staged.tensors)) or self._kind is Kind.OPAQUE:
+        if not is_gpu or not (transforms or image_places(staged.tensors)):
             return
-        has_own_transform = transforms or any("transform" in name for name in _settings(self._loader.dataset))
+        has_own_transform = transforms or any(
+            "transform" in name for name in _settings(getattr(self._loader, "dataset", None))
+        )
         if offload is not False and not has_moved and has_own_transform:
             cause = why_nothing_moves(self._loader, self._kind, transforms)
             self._warn("offload", f"the images are transformed on the CPU: {cause}.")
-        if not self._workers and self._options.cache is None and (meter.total.decoders or has_own_transform):
+        is_loading_here = not self._workers and self._kind is not Kind.OPAQUE and self._options.cache is None
+        if is_loading_here and (meter.total.decoders or has_own_transform):
             self._warn(
                 "workers",
                 "the DataLoader has no workers, so the GPU waits while this process loads images. "

@@ -49,7 +49,7 @@ class GpuDecoder:
         self._codec = codec = importlib.import_module("nvidia.nvimgcodec")
         kinds = (codec.BackendKind.HW_GPU_ONLY, codec.BackendKind.GPU_ONLY, codec.BackendKind.HYBRID_CPU_GPU)
         self._decoder = codec.Decoder(device.index, 1, [codec.Backend(kind) for kind in kinds], OPTIONS)
-        self._settings = codec.DecodeParams(apply_exif_orientation=False, sample_format=codec.SampleFormat.I_RGB)
+        self._settings = codec.DecodeParams(apply_exif_orientation=False)
         self._device, self._stream = device, stream
         self._buffers = [torch.empty(0, dtype=torch.uint8, device=device) for _ in range(2)]
         self._readers: list[Any] = [None, None]  # The event after each buffer's last use.

@@ -28,11 +28,11 @@ class Plain(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    extras: tuple[type, dict[str, Any], bool] | None  # Subclass, attributes and requires_grad.
+    extras: tuple[Any, dict[str, Any], bool] | None  # Subclass, attributes and requires_grad.
 
     def out_of(self, packed: torch.Tensor) -> torch.Tensor:
         """A copy. As a view, a small tensor that the caller keeps would keep the whole batch alive."""
-        tensor = packed[self.offset : self.offset + self.size].view(self.dtype)
+        tensor: Any = packed[self.offset : self.offset + self.size].view(self.dtype)
         tensor = tensor.as_strided(self.shape, self.strides).clone()
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core import Mapping
+from .._machine import size_text
 
 
 class SharedFile:
@@ -20,12 +21,21 @@ class SharedFile:
     @staticmethod
     def create(name: str, size: int) -> SharedFile:
         file = SharedFile(os.memfd_create(name))
-        os.ftruncate(file.fd, size)
+        try:
+            os.ftruncate(file.fd, size)
+        except OSError as error:
+            os.close(file.fd)
+            raise OSError(error.errno, "shared memory needs a large sparse file; run `ulimit -f unlimited`") from error
         return file
 
     def map(self, offset: int, size: int) -> np.ndarray:
         """Each process maps for itself. The array's `base` is the Mapping."""
-        return np.ndarray(size, np.uint8, Mapping(self.fd, offset, size))
+        try:
+            mapping: Any = Mapping(self.fd, offset, size)
+        except OSError as error:
+            way = "Raise `ulimit -v`, or use a smaller batch, fewer workers or a smaller cache"
+            raise OSError(error.errno, f"cannot map {size_text(size)} of shared memory. {way}.") from error
+        return np.ndarray(size, np.uint8, mapping)
 
     def close(self) -> None:
         # Processes forked meanwhile, such as another loader's workers, hold the file open.

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._options import Options
@@ -68,60 +69,59 @@ class Stager:
         return staged
 
     def _fill(self, staged: Staged) -> None:
-        parcel, stream, transform = staged.parcel, self._stream, self._options.batch_transform
-        manifest, restyle = parcel.manifest, self._restyles
-        if manifest is None:
-            stream.follow_caller(())
-            started = copied = stream.mark()
-            tensors, rebuild = tree.flatten(self._generate(parcel.task))
-            tensors = [tensor.to(self._device) for tensor in tensors]
+        parcel, stream, options = staged.parcel, self._stream, self._options
+        manifest, transform, clock = parcel.manifest, options.batch_transform, time.perf_counter()
+        rebuild: Any = parcel.rebuild
+        tensors: list[Any]
+        # With a batch_transform, the images get their dtype and layout after it.
+        images = image_places(manifest.leaves) if self._restyles and manifest and transform is None else None
+        if manifest is not None and parcel.memory is not None:
+            started, copied, tensors = self._unpack(manifest, *parcel.memory, images or [])
         else:
-            started, copied, tensors = self._unpack(parcel, manifest)
-            rebuild = parcel.rebuild  # type: ignore[assignment]
-            restyle = restyle and (transform is not None or not any(type(leaf) is Program for leaf in manifest.leaves))
-        clock = time.perf_counter()
+            tensors = list[Any]([] if manifest is None else manifest.leaves)
+            stream.follow_caller(tensors)
+            started = copied = stream.mark()
+            if manifest is None:
+                tensors, rebuild = tree.flatten(self._generate(parcel.task))
+            tensors = [tensor if tensor.device == self._device else tensor.to(self._device) for tensor in tensors]
         if transform is not None:
             stream.follow_caller(())
             tensors, rebuild = self._transform(transform, parcel.task, tensors, rebuild)
-        if restyle:
-            tensors = restyled(tensors, self._options.dtype, self._options.memory_format)
-        staged.batch, staged.tensors, staged.done = rebuild(tensors), tensors, stream.mark()
+        if self._restyles:
+            for place in image_places(tensors) if images is None else images:
+                tensors[place] = restyled(tensors[place], options.dtype, options.memory_format)
+        staged.batch, staged.tensors, staged.done = rebuild(list(tensors)), tensors, stream.mark()
         stream.note_times(started, copied, staged.done)
         if not stream.is_async:
             stream.times.augment += time.perf_counter() - clock
 
-    def _unpack(self, parcel: Parcel, manifest: Manifest) -> tuple[Any, Any, list[torch.Tensor]]:
+    def _unpack(
+        self, manifest: Manifest, array: np.ndarray, host: torch.Tensor, images: list[int]
+    ) -> tuple[Any, Any, list[Any]]:
+        """Kernels write the leaves at `images` in the wanted dtype and layout at once."""
         stream, options = self._stream, self._options
-        started = copied = stream.mark()
-        if parcel.memory is None:
-            stream.follow_caller(manifest.leaves)  # type: ignore[arg-type]
-            device = self._device
-            return started, copied, [leaf if leaf.device == device else leaf.to(device) for leaf in manifest.leaves]  # type: ignore[union-attr, misc]
-        clock = time.perf_counter()
-        packed = stream.upload(parcel.memory[1][: manifest.size])
+        started = stream.mark()
+        packed = stream.upload(host[: manifest.size])
         copied = self._copied = stream.mark()
         scratch = packed.new_empty(manifest.scratch) if manifest.scratch else packed
         cache = packed if self._cache is None else self._cache.store(manifest.uploads, packed)
         decoder = self._decoder if manifest.encoded else None
         if decoder is not None:
-            cache = decoder.decode(manifest.encoded, parcel.memory[0])
+            cache = decoder.decode(manifest.encoded, array)
             self._copied = stream.mark()  # The codec reads the slot too.
-        memory = Memory(packed, scratch, cache, parcel.memory[0])
-        # With a batch_transform, the images get their dtype and layout after it.
-        dtype, layout = (None, None) if options.batch_transform else (options.dtype, options.memory_format)
+        memory = Memory(packed, scratch, cache, array)
         tensors = []
-        for leaf in manifest.leaves:
+        for place, leaf in enumerate(manifest.leaves):
             if isinstance(leaf, Plain):
                 tensors.append(leaf.out_of(packed))
             elif isinstance(leaf, Program):
+                dtype, layout = (options.dtype, options.memory_format) if place in images else (None, None)
                 tensors.append(self.executor.run(leaf, memory, dtype, layout or torch.contiguous_format))
             else:
                 stream.follow_caller((leaf,))
                 tensors.append(leaf.to(self._device))
         if decoder is not None:
             decoder.finished_reading()
-        if not stream.is_async:
-            stream.times.augment += time.perf_counter() - clock
         return started, copied, tensors
 
     def _draws(self, purpose: str, task: Task) -> OwnDraws:

@@ -173,7 +173,7 @@ class SideStream(NoStream):
                 time.sleep(min(waited / 4, 0.005))
         if counted:
             self.times.starved += max(arrived.elapsed_time(served), 0) / 1000
-            self._recent.append(("GPU: caller's stream", "step", self._served, arrived))
+            self._recent.append(("GPU: caller's stream", "step", self._served or arrived, arrived))
         self._served = served
 
     def _settle_staging(self) -> None:

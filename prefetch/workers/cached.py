@@ -98,9 +98,9 @@ class Cached:
         self._first_keys = dict(zip(map(id, self.leaves), np.cumsum([0, *map(len, self.leaves)]).tolist()))
 
     def _resolve(self, index: Any) -> tuple[Any, int]:
-        dataset = self.dataset
+        dataset: Any = self.dataset
         while id(dataset) not in self._first_keys:
-            if isinstance(dataset, Subset):
+            if inherits(dataset, Subset):
                 dataset, index = dataset.dataset, dataset.indices[index]
             else:
                 index = range(len(dataset))[index]

@@ -19,6 +19,7 @@ from ..augment.program import Program, launch_of, put
 from ..augment.sketch import PIL, Sketch
 from ..augment.source import CACHE, PACKED, Placed, Sink
 from ..augment.view import Axis, View
+from ..sources.table import inherits
 from ..transport import cache_index as column
 from .cached import Cached, tag_of
 
@@ -41,7 +42,7 @@ class CachedBatches:
     def make(self, indices: Sequence[int], notes: Notes) -> Any:
         """The collated batch, or None with the generator untouched."""
         dataset, rows = self._cached.dataset, indices
-        while isinstance(dataset, Subset):
+        while inherits(dataset, Subset):
             dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
         if self._agrees is False or dataset is not self._cached.leaves[0] or dataset.target_transform is not None:
             return None

@@ -79,7 +79,9 @@ class Fetcher:
         self._generators = generators
         self._recorder = Recorder(off=job.no_offload, keep_pil=job.augment is not None)
         self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None, gpu_share=job.gpu_share)
-        self._dataset = job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
+        self._dataset: Any = (
+            job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
+        )
         self._whole_batches = None
         if job.cache is not None and job.batched and job.collate_fn is default_collate and job.augment is None:
             self._whole_batches = None if job.no_offload else CachedBatches(self._dataset)

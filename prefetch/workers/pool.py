@@ -91,6 +91,8 @@ class Pool:
     def submit(self, worker: int, task: Task) -> Order:
         slot = worker * self._slots_each + self._turns[worker] % self._slots_each
         self._turns[worker] += 1
+        if self._setup.job.gathers and isinstance(task.index, torch.Tensor):
+            task = task._replace(index=task.index.numpy())  # A slice would pickle the whole epoch's order.
         order = Order(task, slot, self._ring.new_ticket())
         self._handles[worker].send(order)
         return order

@@ -62,11 +62,17 @@ class Module(lightning.LightningModule):
 
 
 def fit(seed, *, from_hook=False, resume=None):
-    saver = ModelCheckpoint(FOLDER / str(seed), "{step}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False)
+    saver = ModelCheckpoint(
+        FOLDER / str(seed), "{step}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False
+    )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[saver], **quiet)
     module = Module(seed)
-    loaders = (None, None) if from_hook else (module.train_dataloader(), CudaPrefetcher(DataLoader(Noisy(), 4), "cpu", seed=seed))
+    loaders = (
+        (None, None)
+        if from_hook
+        else (module.train_dataloader(), CudaPrefetcher(DataLoader(Noisy(), 4), "cpu", seed=seed))
+    )
     if from_hook:
         module.validation_step = None
     trainer.fit(module, *loaders, ckpt_path=resume and FOLDER / str(seed) / f"step={resume}.ckpt")

@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -53,6 +54,11 @@ def tight():
     assert [int(parts[0][0, 0]) for parts in kept] == list(range(0, 600, 10))
     try:
         iter(CudaPrefetcher(DataLoader(Large(), num_workers=120)))
+    except OSError as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (64 << 20), resource.RLIM_INFINITY))
+    try:
+        list(CudaPrefetcher(DataLoader(Large(), 10, num_workers=1), "cpu"))
     except OSError as error:
         print(error)
 

@@ -1,5 +1,7 @@
 """Reading table rows and scratch images."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
@@ -13,8 +15,8 @@ SOURCE_HEIGHT = tl.constexpr(program.SOURCE_HEIGHT)
 SOURCE_WIDTH = tl.constexpr(program.SOURCE_WIDTH)
 PARAMETERS = tl.constexpr(program.PARAMETERS)
 
-Value = tl.tensor
-Values = tl.core.tuple
+Value: TypeAlias = tl.tensor
+Values: TypeAlias = tl.core.tuple
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .arguments import lowers
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
 
 
-def _map_levels(sketch: Sketch, key: Hashable, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def _map_levels(sketch: Sketch, key: Hashable, function: Any) -> None:
     levels = sketch.levels.then(key, function)
     if levels.dtype not in _DTYPES:
         raise Unsupported(f"makes {levels.dtype} pixels; use float32")

@@ -3,8 +3,9 @@
     across[y, x] = clip8(sum over i of input[y, first(x) + i] * weight(x, i))
     output[y, x] = clip8(sum over j of across[first(y) + j, x] * weight(y, j))
 
-Some sizes take the two passes in the other order. Weights are worked out in float64 and rounded to 22 bits, as Pillow's are. Every image starts with
-this op, which reads any layout, and ends with it, which writes the batch.
+Some sizes take the two passes in the other order. Weights are worked out in float64 and rounded
+to 22 bits, as Pillow's are. Every image starts with this op, which reads any layout, and
+ends with it, which writes the batch.
 """
 
 from __future__ import annotations
