@@ -209,6 +209,7 @@ def _name_source(error: Exception, source: Any) -> None:
     where = f"in source {os.fspath(source) if isinstance(source, os.PathLike) else source!r:.300}"
     if isinstance(error, UnicodeError) and hasattr(error, "reason"):
         error.reason = f"{error.reason} ({where})"
+        error.args = (*error.args[:-1], error.reason)  # What a worker pickles.
     elif isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror} ({where})"
     else:

@@ -35,7 +35,7 @@ class Writer:
         self.encoded: list[Encoded] = []
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
 
-    def allocate(self, size: int) -> tuple[int, np.ndarray]:
+    def allocate(self, size: int, least_mapping: int = _LEAST_MAPPING) -> tuple[int, np.ndarray]:
         offset = _aligned(self.size)
         end = offset + size
         memory = self._mappings.get(self._slot)
@@ -43,7 +43,7 @@ class Writer:
             if end > SLOT_BYTES:
                 raise ValueError(f"a batch is over the limit of {size_text(SLOT_BYTES)}; lower batch_size")
             # Views of the old mapping stay good: both show the same pages.
-            length = min(max(2 * end, _LEAST_MAPPING), SLOT_BYTES)
+            length = min(max(2 * end, least_mapping), SLOT_BYTES)
             memory = self._mappings[self._slot] = self._file.map(slot_offset(self._slot), length)
         self.size = end
         return offset, memory[offset:end]

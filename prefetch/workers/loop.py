@@ -120,7 +120,7 @@ class _Worker:
             data = pickle.dumps(
                 Report(Notes(), failure=None if type(error) is Exhausted else Failure.of(error, self._number))
             )
-        offset, memory = writer.allocate(len(data) + 8)
+        offset, memory = writer.allocate(len(data) + 8, 0)  # The failure may be that addresses ran out.
         memory.data[:] = data + offset.to_bytes(8, "little")
         return writer.size
 
