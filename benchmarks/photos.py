@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import peers
 import psutil
 from common import BATCH, CORES, HAS_GPU, heavy, needs_gpu, on_cores, photos, rate, run, standard
@@ -61,43 +64,51 @@ def cpu(arguments: argparse.Namespace) -> None:
         print(f"{name:14} {1000 * seconds:5.2f} ms of CPU an image, {seconds / ours:.2f}x ours")
 
 
-def _consume(root: Path, name: str, step: float, talk: Any) -> None:
+def _consume(root: Path, name: str, workers: int, step: float, talk: Any) -> None:
     multiprocessing.set_start_method("fork", force=True)
     make = contenders(root)[name]
     if HAS_GPU:  # The CUDA context and the compiled kernels count as imports.
         next(contenders(root)["ours"](1))
     talk.send(None)
     talk.recv()
-    for _ in itertools.islice(make(CORES), 6 * CORES):
+    for _ in itertools.islice(make(workers), 4 * workers):
         time.sleep(step)
 
 
-def _tree_pss(process: psutil.Process) -> int:
-    try:
-        return sum(member.memory_full_info().pss for member in [process, *process.children(recursive=True)])
-    except psutil.Error:
-        return 0
+def _held(process: psutil.Process) -> np.ndarray:
+    """The tree's PSS, and the same with all of the machine's shared memory, mapped or not. In MB."""
+    pss = mapped = 0
+    with contextlib.suppress(psutil.Error, OSError):
+        for member in [process, *process.children(recursive=True)]:
+            rollup = Path(f"/proc/{member.pid}/smaps_rollup").read_text()
+            sizes = {name: 1024 * int(size) for name, size in re.findall(r"(\w+): +(\d+) kB", rollup)}
+            pss, mapped = pss + sizes.get("Pss", 0), mapped + sizes.get("Pss_Shmem", 0)
+    return np.array([pss, pss - mapped + psutil.virtual_memory().shared]) / 1e6
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    """Peak PSS of a fresh process and its workers, less what it had after its imports."""
+    """The peak of a fresh process and its workers, less what it had after its imports.
+
+    PSS overlooks the stock loader's finished batches: no process maps them while they wait in its queue.
+    """
     context = multiprocessing.get_context("forkserver")
-    for case, step in (("the loader is the limit", 0.0), ("the step is the limit", 2.0 / CORES)):
-        peaks = {}
+    for workers, limit in itertools.product((2, 8), ("loader", "step")):
+        peaks, step = {}, 2.0 / min(workers, CORES) if limit == "step" else 0.0
         for name in ("ours", "stock"):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_consume, args=(arguments.data, name, step, theirs))
+            process = context.Process(target=_consume, args=(arguments.data, name, workers, step, theirs))
             process.start()
             ours.recv()
             watched = psutil.Process(process.pid)
-            base = peak = _tree_pss(watched)
+            base = peak = _held(watched)
             ours.send(None)
             while process.is_alive():
-                peak = max(peak, _tree_pss(watched))
+                peak = np.maximum(peak, _held(watched))
                 time.sleep(0.1)
-            peaks[name] = (peak - base) / 1e6
-        share = peaks["ours"] / peaks["stock"]
-        print(f"{CORES} workers, {case}: ours {peaks['ours']:.0f} MB, stock {peaks['stock']:.0f} MB, {share:.0%}")
+            peaks[name] = peak - base
+        print(f"{workers} workers, the {limit} is the limit")
+        for measure, mine, stock in zip(("PSS", "with queued batches"), peaks["ours"], peaks["stock"]):
+            print(f"  {measure}: ours {mine:.0f} MB, stock {stock:.0f} MB, {mine / stock:.0%}")
 
 
 def _best(make: Any, name: str, seconds: float, cores: int, step: Any = None) -> tuple[float, float, int]:
