@@ -9,7 +9,7 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 python3 setup.py --quiet build_ext --inplace || exit
 status=0
 python3 -m pytest --quiet -m cuda || status=1
-for benchmark in photos kernels small_data long_runs decode; do
+for benchmark in photos kernels small_data long_runs; do
   python3 "benchmarks/$benchmark.py" --data "$photos" || status=1
 done
 exit $status

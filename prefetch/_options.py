@@ -56,12 +56,10 @@ class Options:
     depth: int
     seed: int | None
     cache: Any
-    decode: str
     on_error: str
 
     def __post_init__(self) -> None:
         _check_choice("offload", self.offload, "auto", True, False)
-        _check_choice("decode", self.decode, "cpu", "gpu")
         _check_choice("on_error", self.on_error, "raise", "replace")
         _check_choice("dtype", self.dtype, None, torch.float32, torch.float16, torch.bfloat16, torch.float64)
         _check_choice("memory_format", self.memory_format, None, torch.contiguous_format, torch.channels_last)

@@ -18,7 +18,6 @@ from .sources.table import Table, is_table, reads_table
 from .transport.cache_index import CacheIndex
 from .transport.device_cache import DeviceCache
 from .transport.feed import Feed
-from .transport.gpu_decode import require_codec
 from .transport.pipeline import Pipeline
 from .transport.ring import Ring
 from .transport.staging import Stager
@@ -35,8 +34,6 @@ _WORTH_A_WORKER = 1 << 20
 # Small batches of rows are read in groups, up to these bytes, which share a gather and a copy.
 _GROUP_BYTES = {"cpu": 1 << 20, "cuda": 32 << 20}
 _GROUP_BATCHES = 256
-# An H200's JPEG engines decode about as fast as this many server cores.
-_ENGINES_AS_WORKERS = 24
 
 
 def check(loader: Any, kind: Kind, options: Options) -> None:
@@ -53,8 +50,6 @@ def check(loader: Any, kind: Kind, options: Options) -> None:
             f"offload=True, but a {type(loader).__name__} is iterated as it is, so nothing can move. Wrap a plain "
             "DataLoader, or give the transforms as augment=."
         )
-    if options.decode == "gpu":
-        _check_gpu_decode(kind, options)
     cache = options.cache
     if cache is None:
         return
@@ -71,27 +66,6 @@ def check(loader: Any, kind: Kind, options: Options) -> None:
         )
     elif cache.max_bytes is not None:
         Table(loader.dataset).require_room(cache.max_bytes, "max_bytes")
-
-
-def _check_gpu_decode(kind: Kind, options: Options) -> None:
-    if not torch.cuda.is_available() or (options.device is not None and options.device.type != "cuda"):
-        raise ValueError(
-            'decode="gpu" needs a CUDA device, and nvImageCodec: pip install "cuda-prefetch[gpu-decode]". '
-            "Leave decode out to decode on the CPU."
-        )
-    require_codec()
-    if options.cache is not None:
-        raise ValueError('a cached image is decoded once, on the CPU; give either cache= or decode="gpu"')
-    if kind not in (Kind.MAP, Kind.STREAM) or (options.offload is False and options.augment is None):
-        raise ValueError('decode="gpu" needs a plain DataLoader whose transform is offloaded, or augment=')
-
-
-def _gpu_share(workers: int, seeded: bool) -> float:
-    """Workers past the first two, which read the files, decode some JPEGs themselves.
-
-    With seed=, batches must not depend on the number of workers, so the GPU takes all.
-    """
-    return 1.0 if seeded else _ENGINES_AS_WORKERS / (_ENGINES_AS_WORKERS + max(workers - 2, 0))
 
 
 def why_no_offload(options: Options, device: torch.device) -> str:
@@ -121,7 +95,6 @@ def job_for(loader: Any, kind: Kind, options: Options, device: torch.device, cac
         gathers=kind is Kind.MAP and augment is None and reads_table(loader),
         is_sequential=sampler is not None and not order.is_shuffled(sampler),
         cache=cache,
-        gpu_share=_gpu_share(loader.num_workers, seeded) if options.decode == "gpu" else 0.0,
         max_side=options.cache and options.cache.max_side,
     )
 

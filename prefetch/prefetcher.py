@@ -35,7 +35,6 @@ class CudaPrefetcher(DataLoader[Any]):
         seed: Makes every draw a function of seed, rank, epoch and batch number. It buys exact
             resume, no stall between epochs, and the restart of killed workers.
         cache: "host", "device" or a Cache: keep decoded images, or arrays, in that memory.
-        decode: "gpu" decodes a folder dataset's JPEGs with nvImageCodec, whose pixels differ slightly.
         on_error: "replace" puts another sample in the place of one that fails.
         rebuild: For Lightning, which passes DataLoader arguments when it rebuilds a loader.
     """
@@ -53,7 +52,6 @@ class CudaPrefetcher(DataLoader[Any]):
         depth: int = 2,
         seed: int | None = None,
         cache: Literal["host", "device"] | Cache | None = None,
-        decode: Literal["cpu", "gpu"] = "cpu",
         on_error: Literal["raise", "replace"] = "raise",
         **rebuild: Any,
     ) -> None:
@@ -63,9 +61,7 @@ class CudaPrefetcher(DataLoader[Any]):
             raise TypeError(f"loader must be a DataLoader or an iterable of batches, not {type(loader).__name__}")
         if rebuild:
             loader = frameworks.rebuilt(loader, rebuild)
-        options = Options(
-            device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, decode, on_error
-        )
+        options = Options(device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, on_error)
         base = frameworks.base_of_prepared(loader)
         vars(self).update(
             vars(options),  # Lightning rebuilds a loader from attributes named like its arguments.

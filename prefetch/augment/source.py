@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-# The three kinds of device memory that a kernel can read pixels from. Without a cache, the
-# last holds the images that the GPU has decoded.
+# The three kinds of device memory that a kernel can read pixels from.
 PACKED, SCRATCH, CACHE = range(3)
 
 
@@ -62,21 +61,10 @@ class Upload(NamedTuple):
     cache_offset: int
 
 
-class Encoded(NamedTuple):
-    """A JPEG in the batch, which the device decodes to offset `target`."""
-
-    offset: int
-    size: int
-    height: int
-    width: int
-    target: int
-
-
 class Sink(Protocol):
     """A batch under construction."""
 
     uploads: list[Upload]
-    encoded: list[Encoded]
 
     def allocate(self, size: int) -> tuple[int, np.ndarray]: ...
 

@@ -35,13 +35,7 @@ def _trial(engine: Engine, device: torch.device) -> Notes:
         loader, **tasks, num_workers=min(loader.num_workers, 1), generator=None, persistent_workers=False
     )
     is_off = assembly.why_no_offload(engine.options, device)
-    changes: dict[str, Any] = {
-        "offload": not is_off,
-        "batch_transform": None,
-        "seed": None,
-        "cache": None,
-        "decode": "cpu",
-    }
+    changes: dict[str, Any] = {"offload": not is_off, "batch_transform": None, "seed": None, "cache": None}
     trial = Engine(small, dataclasses.replace(engine.options, device="cpu", **changes), is_trial=True)
     try:
         with OwnDraws(0, once=True):
@@ -49,8 +43,6 @@ def _trial(engine: Engine, device: torch.device) -> Notes:
     finally:
         trial.close()
     notes = trial.meter.total
-    if engine.options.decode == "gpu" and "libjpeg-turbo" in notes.decoders:
-        notes.decoders = {"nvimgcodec"}
     notes.transforms = {
         name: {(where, is_off if why == "offload=False" else why) for where, why in placed}
         for name, placed in notes.transforms.items()
@@ -59,8 +51,6 @@ def _trial(engine: Engine, device: torch.device) -> Notes:
 
 
 def _decoder(notes: Notes, is_lazy: bool) -> tuple[str, str]:
-    if "nvimgcodec" in notes.decoders:
-        return "nvimgcodec", "on the GPU" + ("; some files by the workers" if len(notes.decoders) > 1 else "")
     if "libjpeg-turbo" in notes.decoders:
         return "libjpeg-turbo", "only the crop window" + (
             "; other files by Pillow" if "pillow" in notes.decoders else ""

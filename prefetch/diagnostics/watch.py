@@ -62,12 +62,6 @@ class Watch:
     def _check_first(self, staged: Staged, meter: Meter, is_gpu: bool) -> None:
         transforms, offload = meter.total.transforms, self._options.offload
         has_moved = any((DEVICE, "") in placements for placements in transforms.values())
-        if self._options.decode == "gpu" and "nvimgcodec" not in meter.total.decoders:
-            self._warn(
-                "decode",
-                'decode="gpu" got no file of the first batch. It takes the baseline JPEGs that torchvision\'s '
-                "default_loader opens, as in ImageFolder, if the whole transform is offloaded. See plan().",
-            )
         if offload is True and not has_moved:
             raise ValueError(
                 f"offload=True, but nothing can move: {why_nothing_moves(self._loader, self._kind, transforms)}."

@@ -12,7 +12,7 @@ import torch
 from .._notes import Notes
 from ..augment.deferred import Deferred, DeferredBatch
 from ..augment.program import Program, compile_batch, place_sources
-from ..augment.source import Encoded, Upload
+from ..augment.source import Upload
 from ..sources.schedule import Task
 from .tree import Rebuild
 from .writer import Writer
@@ -47,7 +47,6 @@ class Manifest(NamedTuple):
     size: int = 0  # The bytes to copy to the device.
     scratch: int = 0
     uploads: list[Upload] | tuple[()] = ()
-    encoded: list[Encoded] | tuple[()] = ()
 
 
 @dataclass(slots=True)
@@ -97,4 +96,4 @@ def pack(tensors: list[torch.Tensor], writer: Writer, notes: Notes, direct: Any)
         kept = direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)
     notes.collate += time.perf_counter() - started - (notes.itemised() - itemised)
-    return Manifest(leaves, writer.size, writer.scratch, writer.uploads, writer.encoded)
+    return Manifest(leaves, writer.size, writer.scratch, writer.uploads)

@@ -18,7 +18,6 @@ from ..sources.generated import Generated
 from ..sources.schedule import Task
 from . import tree
 from .device_cache import DeviceCache
-from .gpu_decode import GpuDecoder
 from .packing import Manifest, Parcel, Plain
 from .ring import Ring
 from .stream import NoStream
@@ -48,7 +47,6 @@ class Stager:
         self._generated = generated
         self._generator = torch.Generator(device) if generated is not None else None
         self._restyles = options.dtype is not None or options.memory_format is not None
-        self._decoder = GpuDecoder(device, stream) if options.decode == "gpu" else None
         self._copied: Any = None
         self.executor = Executor(device)
 
@@ -105,10 +103,6 @@ class Stager:
         copied = self._copied = stream.mark()
         scratch = packed.new_empty(manifest.scratch) if manifest.scratch else packed
         cache = packed if self._cache is None else self._cache.store(manifest.uploads, packed)
-        decoder = self._decoder if manifest.encoded else None
-        if decoder is not None:
-            cache = decoder.decode(manifest.encoded, array)
-            self._copied = stream.mark()  # The codec reads the slot too.
         memory = Memory(packed, scratch, cache, array)
         tensors = []
         for place, leaf in enumerate(manifest.leaves):
@@ -120,8 +114,6 @@ class Stager:
             else:
                 stream.follow_caller((leaf,))
                 tensors.append(leaf.to(self._device))
-        if decoder is not None:
-            decoder.finished_reading()
         return started, copied, tensors
 
     def _draws(self, purpose: str, task: Task) -> OwnDraws:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .._machine import size_text
-from ..augment.source import Encoded, Upload
+from ..augment.source import Upload
 from .ring import SLOT_BYTES, slot_offset
 from .shared_file import SharedFile
 
@@ -32,7 +32,6 @@ class Writer:
         self.size = 0
         self.scratch = 0
         self.uploads: list[Upload] = []
-        self.encoded: list[Encoded] = []
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
 
     def allocate(self, size: int, least_mapping: int = _LEAST_MAPPING) -> tuple[int, np.ndarray]:

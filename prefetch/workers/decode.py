@@ -15,7 +15,7 @@ from PIL import Image
 from ..augment.deferred import LazyImage
 from ..augment.recorder import Recorder
 from ..augment.sketch import PIL, Sketch
-from ..augment.source import CACHE, PACKED, Encoded, Placed, Sink, Source, Window, from_pil, interleaved
+from ..augment.source import PACKED, Placed, Sink, Source, Window, from_pil, interleaved
 
 _jpeg: Any = importlib.import_module("prefetch._jpeg") if importlib.util.find_spec("prefetch._jpeg") else None
 
@@ -23,8 +23,6 @@ _jpeg: Any = importlib.import_module("prefetch._jpeg") if importlib.util.find_sp
 _READ_AT_ONCE = 64 << 20
 # Up to this size, an image that CPU code needs is decoded whole and kept for its other views.
 _KEPT_PIXELS = 1 << 20
-# The engines refuse tiny images, and a batch of huge ones would take gigabytes of the GPU.
-_LEAST_GPU_SIDE, _MOST_GPU_PIXELS, _GPU_ALIGNMENT = 64, 1 << 22, 256
 
 
 def has_window_decoder() -> bool:
@@ -79,29 +77,12 @@ class Jpeg(Source):
         self._decoded = None
 
 
-class GpuJpeg(Jpeg):
-    """Sent as it is. The engines take as long for a window as for the whole, so they decode the whole."""
-
-    on_device = True
-
-    def place(self, window: Window, sink: Sink) -> Placed:
-        offset, memory = sink.allocate(len(self.data))
-        memory.data[:] = self.data
-        last = sink.encoded[-1] if sink.encoded else Encoded(0, 0, 0, 0, 0)
-        target = -(-(last.target + 3 * last.height * last.width) // _GPU_ALIGNMENT) * _GPU_ALIGNMENT
-        sink.encoded.append(Encoded(offset, len(self.data), self.height, self.width, target))
-        self.recorder.notes.decoders.add("nvimgcodec")
-        return interleaved(CACHE, target, self.whole, 3)
-
-
 def lazy_image(source: Source) -> LazyImage:
     return LazyImage(Sketch.of(source, PIL, source.channels, source.height, source.width))
 
 
 class Files:
-    def __init__(self, recorder: Recorder, *, lazy: bool, gpu_share: float) -> None:
-        self.opened = 0  # In this batch.
-        self._gpu_share = gpu_share
+    def __init__(self, recorder: Recorder, *, lazy: bool) -> None:
         self._recorder = recorder
         self._lazy = lazy
         self._failure: tuple[Exception, str] | None = None
@@ -124,11 +105,7 @@ class Files:
             size = _jpeg.probe(data) if lazy else None
             if size is None or size[0] * size[1] > (Image.MAX_IMAGE_PIXELS or float("inf")):
                 return _pillow(_Named(data, path), self._recorder)
-            # The share is spread evenly over the batch, by position alone.
-            self.opened += 1
-            is_turn = int(self.opened * self._gpu_share) > int((self.opened - 1) * self._gpu_share)
-            fits = min(size) >= _LEAST_GPU_SIDE and size[0] * size[1] <= _MOST_GPU_PIXELS
-            return lazy_image((GpuJpeg if is_turn and fits else Jpeg)(data, size[0], size[1], self._recorder))
+            return lazy_image(Jpeg(data, size[0], size[1], self._recorder))
         except Exception as error:
             # It goes on as it is, for the dataset's own `except`. The fetcher renames what gets out.
             self._failure = (error, os.fsdecode(path))

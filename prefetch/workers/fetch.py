@@ -55,7 +55,6 @@ class Job:
     is_sequential: bool = False
     cache: CacheIndex | None = None
     max_side: int | None = None
-    gpu_share: float = 0.0  # Of the JPEGs, for decode="gpu".
 
 
 def _stack_anywhere(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -78,7 +77,7 @@ class Fetcher:
         self._worker = worker
         self._generators = generators
         self._recorder = Recorder(off=job.no_offload, keep_pil=job.augment is not None)
-        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None, gpu_share=job.gpu_share)
+        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None)
         self._dataset: Any = (
             job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
         )
@@ -94,7 +93,6 @@ class Fetcher:
         """The default collate stacks straight into the `writer`'s slot."""
         job = self.job
         self._recorder.notes = notes
-        self._files.opened = 0
         if self.table is not None:
             self._enter_epoch(task)
             notes.samples = len(task.index)
