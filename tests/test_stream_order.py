@@ -1,5 +1,7 @@
 """The real side-stream code, on any machine, against the latest schedule that its events allow."""
 
+import threading
+import time
 import warnings
 
 import lazy_cuda
@@ -107,3 +109,29 @@ def test_transforms_kept_on_the_cpu_and_no_workers_each_warn_once(cuda):
     messages = [str(warning.message) for warning in caught]
     assert sum("albumentations runs only on the CPU; use" in message for message in messages) == 1
     assert sum("has no workers" in message for message in messages) == 2
+
+
+def test_streams_are_used_only_inside_next_and_on_the_callers_thread(cuda, monkeypatch):
+    """A call at any other time, or from another thread, would break a graph capture."""
+    threads, record = [], lazy_cuda.Event.record
+    monkeypatch.setattr(lazy_cuda.Event, "record", lambda *args: threads.append(threading.get_ident()) or record(*args))
+    with CudaPrefetcher(DataLoader(Draws(), 2, num_workers=2), "cpu") as loader:
+        for _ in loader:
+            before = len(threads)
+            time.sleep(0.02)
+            assert len(threads) == before
+    assert set(threads) == {threading.get_ident()}
+
+
+def test_the_gpu_is_the_one_that_is_current_at_the_first_iter(monkeypatch):
+    def stop_here(device, depth):
+        raise LookupError(device)
+
+    current = [0]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
+    monkeypatch.setattr(engine, "stream_for", stop_here)
+    loader = CudaPrefetcher(DataLoader(range(4)))
+    current[0] = 3
+    with pytest.raises(LookupError, match="cuda:3"):
+        iter(loader)
