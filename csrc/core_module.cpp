@@ -1,5 +1,7 @@
 // prefetch._core: Python's view of the ring and the permutation, and the workers' watchdog.
+#include <linux/memfd.h>
 #include <pybind11/pybind11.h>
+#include <sys/syscall.h>
 
 #include <chrono>
 #include <csignal>
@@ -36,6 +38,13 @@ void exit_with(pid_t owner) {
     while (is_running(owner)) std::this_thread::sleep_for(std::chrono::milliseconds(250));
     _exit(1);
   }).detach();
+}
+
+// Conda's Python and compilers are built for a C library too old to have memfd_create.
+int memory_file(const char* name) {
+  long fd = syscall(SYS_memfd_create, name, MFD_CLOEXEC);
+  if (fd < 0) throw std::system_error(errno, std::generic_category(), "memfd_create");
+  return static_cast<int>(fd);
 }
 
 void permute(const py::buffer& positions, uint64_t size, uint64_t key) {
@@ -90,5 +99,6 @@ PYBIND11_MODULE(_core, module) {
       .def("wait", &Ring::wait, WithoutGil());
 
   module.def("exit_with", &exit_with);
+  module.def("memory_file", &memory_file);
   module.def("permute", &permute);
 }

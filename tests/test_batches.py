@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 
 from prefetch import CudaPrefetcher
+from prefetch.transport import tree
 
 
 class Pair(typing.NamedTuple):
@@ -79,6 +80,13 @@ def test_tensors_with_more_than_values(workers, device):
     assert leaf.requires_grad
 
 
+def test_a_packed_sequences_sizes_are_not_among_the_tensors_to_move():
+    tensors, rebuild = tree.flatten(pack_sequence([torch.ones(3), torch.ones(2)]))
+    packed = rebuild([tensor.to("meta") for tensor in tensors])
+    assert packed.data.is_meta
+    assert packed.batch_sizes.tolist() == [2, 2, 1]
+
+
 @workers
 def test_a_batch_encoding(workers, device):
     encoding = pytest.importorskip("transformers.tokenization_utils_base").BatchEncoding
@@ -139,6 +147,11 @@ def test_the_ring_grows_for_a_huge_batch_and_gives_the_memory_back(device):
             held.append(loader.report().memory["ring"])
     assert 150e6 < max(held) < 175e6
     assert held[-1] < 1e6
+
+
+def test_a_python_without_memfd_create_as_condas(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert_matches_unwrapped(lambda: DataLoader(Sized([9] * 4), num_workers=1))
 
 
 def test_a_refused_page_lock_warns_once_and_goes_on():

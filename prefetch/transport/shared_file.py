@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Mapping
+from .._core import Mapping, memory_file
 from .._machine import size_text
 
 
@@ -20,7 +20,7 @@ class SharedFile:
 
     @staticmethod
     def create(name: str, size: int) -> SharedFile:
-        file = SharedFile(os.memfd_create(name))
+        file = SharedFile(memory_file(name))
         try:
             os.ftruncate(file.fd, size)
         except OSError as error:
