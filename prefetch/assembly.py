@@ -71,7 +71,9 @@ def check(loader: Any, kind: Kind, options: Options) -> None:
 def why_no_offload(options: Options, device: torch.device) -> str:
     if options.offload is False:
         return "offload=False"
-    return "" if options.offload is True or device.type == "cuda" else 'there is no GPU, and offload="auto"'
+    return (
+        "" if options.offload is True or device.type == "cuda" else "no GPU is in use; with one, offload is automatic"
+    )
 
 
 def job_for(loader: Any, kind: Kind, options: Options, device: torch.device, cache: CacheIndex | None) -> Job:
