@@ -137,6 +137,13 @@ def test_collected_batches_are_all_right_and_each_owns_its_memory(workers, devic
     torch.save(got, io.BytesIO())
 
 
+def test_slots_are_not_rounded_up_to_a_power_of_two():
+    size = (1 << 22) + 1
+    with CudaPrefetcher(DataLoader([torch.zeros(size, dtype=torch.uint8)] * 4, num_workers=1), "cpu") as loader:
+        assert len(list(loader)) == 4
+        assert 2 * size <= loader.report().memory["ring"] <= 2 * size * 1.2
+
+
 def test_the_ring_grows_for_a_huge_batch_and_gives_the_memory_back(device):
     sizes = [10, 10, 150_000_000, *[10] * 24]
     with CudaPrefetcher(DataLoader(Sized(sizes), num_workers=1), device) as loader:
