@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, transforms
 
 from prefetch import ArrayDataset, CudaPrefetcher, Generated
-from prefetch.diagnostics.meter import Meter
+from prefetch.monitor.meter import Meter
 
 
 def table(rows: int = 1_000_000) -> TensorDataset:

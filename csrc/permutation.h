@@ -1,7 +1,7 @@
 // A keyed permutation of [0, size) that is computed one position at a time.
 //
 // A Feistel network permutes the smallest power of two that holds `size`, and a result past the
-// end is fed through again. prefetch/sources/permutation_kernel.py computes the same values on a
+// end is fed through again. prefetch/epochs/permutation_kernel.py computes the same values on a
 // GPU. Saved states depend on them: changing anything here changes the state format.
 #pragma once
 

@@ -3,13 +3,18 @@
 The names here are the whole public interface. Every module below is private.
 """
 
+from . import _moved
 from ._errors import ImageDecodeError
 from ._options import Cache
-from .diagnostics.diagnose import diagnose
-from .diagnostics.preview import preview
+from .datasets.arrays import ArrayDataset
+from .datasets.generated import Generated
+from .datasets.sharded import Sharded
 from .prefetcher import CudaPrefetcher
-from .sources.arrays import ArrayDataset
-from .sources.generated import Generated
-from .sources.sharded import Sharded
+from .tools.diagnose import diagnose
+from .tools.preview import preview
 
 __all__ = ["ArrayDataset", "Cache", "CudaPrefetcher", "Generated", "ImageDecodeError", "Sharded", "diagnose", "preview"]
+
+_moved.keep_old_names()
+for _public in (ArrayDataset, Cache, CudaPrefetcher, Generated, Sharded):
+    _public.__module__ = __name__  # Pickles then name no private module.

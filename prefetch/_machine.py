@@ -44,6 +44,12 @@ def free_memory() -> int:
     return min([free, *limit]) // local_ranks()
 
 
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB"):
         if size < 1000:

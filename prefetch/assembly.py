@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
 
@@ -11,18 +12,17 @@ from torch.utils.data import DistributedSampler
 from . import _machine
 from ._options import Options
 from ._seeding import generators_of
-from .augment.extra import Augment
-from .sources import order
-from .sources.kinds import Kind
-from .sources.table import Table, is_table, reads_table
-from .transport.cache_index import CacheIndex
-from .transport.device_cache import DeviceCache
+from .epochs import order
+from .images.cache.owner import ImageCache, why_not_cacheable
+from .images.runner import ImageRunner
+from .images.setup import ImageSetup
+from .readers.kinds import Kind
+from .readers.table import Table, is_table, reads_table
 from .transport.feed import Feed
 from .transport.pipeline import Pipeline
 from .transport.ring import Ring
 from .transport.staging import Stager
 from .transport.stream import NoStream
-from .workers.cached import leaves_of
 from .workers.fetch import Fetcher, Job
 from .workers.inline_feed import InlineFeed
 from .workers.loop import Setup
@@ -56,7 +56,8 @@ def check(loader: Any, kind: Kind, options: Options) -> None:
     if kind is not Kind.MAP:
         raise ValueError("cache= needs a DataLoader over a map-style dataset, whose samples can be looked up again")
     if not is_table(loader.dataset):
-        leaves_of(loader.dataset)
+        if refusal := why_not_cacheable(loader.dataset):
+            raise ValueError(refusal)
         if loader.batch_sampler is None and order.stock_sampler(loader) is not None:
             raise ValueError("cache= reads images one at a time; give the batch sampler as batch_sampler=")
     elif not reads_table(loader) or options.augment is not None or cache.max_side is not None:
@@ -68,43 +69,25 @@ def check(loader: Any, kind: Kind, options: Options) -> None:
         Table(loader.dataset).require_room(cache.max_bytes, "max_bytes")
 
 
-def why_no_offload(options: Options, device: torch.device) -> str:
-    if options.offload is False:
-        return "offload=False"
-    return (
-        "" if options.offload is True or device.type == "cuda" else "no GPU is in use; with one, offload is automatic"
-    )
-
-
-def job_for(loader: Any, kind: Kind, options: Options, device: torch.device, cache: CacheIndex | None) -> Job:
-    seeded, augment = options.seed is not None, None if options.augment is None else Augment(options.augment)
-    no_offload = why_no_offload(options, device)
+def job_for(loader: Any, kind: Kind, options: Options, images: ImageSetup) -> Job:
+    seeded = options.seed is not None
     if kind in (Kind.OPAQUE, Kind.GENERATED):
-        return Job(kind, loader, seeded=seeded, no_offload=no_offload, augment=augment)
+        return Job(kind, images, loader, seeded=seeded)
     sampler = order.stock_sampler(loader) if kind is Kind.MAP else None
     covered = order.length_of(sampler.dataset if type(sampler) is DistributedSampler else sampler)
     return Job(
         kind,
+        images,
         loader.dataset,
         loader.collate_fn,
         batched=loader.batch_sampler is not None,
         drop_last=loader.drop_last,
         seeded=seeded,
-        no_offload=no_offload,
-        augment=augment,
         replace=options.on_error == "replace",
         samples_all=sampler is not None and covered == order.length_of(loader.dataset),
-        gathers=kind is Kind.MAP and augment is None and reads_table(loader),
+        gathers=kind is Kind.MAP and options.augment is None and reads_table(loader),
         is_sequential=sampler is not None and not order.is_shuffled(sampler),
-        cache=cache,
-        max_side=options.cache and options.cache.max_side,
     )
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return _machine.free_memory()
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 class Assembly:
@@ -115,36 +98,29 @@ class Assembly:
         self._owner = os.getpid()
         self.pipeline: Pipeline | None = None
         self.ring: Ring | None = None
-        self.cache: CacheIndex | None = None
+        self.cache: ImageCache | None = None
         self.table: Table | None = None
         self.grouping: order.Grouping | None = None
         self.workers = 0
-        on_device = None
+        self.images = ImageSetup.of(options, device)
         if options.cache is not None:
             where = device if options.cache.where == "device" else torch.device("cpu")
             if is_table(loader.dataset):
                 self.table = Table(loader.dataset)
                 if self.table.device != where or self.table.is_mapped:
-                    self.table.require_room(_free_bytes(where), f"the free memory of {where}")
+                    self.table.require_room(_machine.free_bytes(where), f"the free memory of {where}")
                 self.table.move_to(where)
             else:
-                on_device = self._open_image_cache(options.cache)
+                self.cache = ImageCache(loader.dataset, self.images)
+                self.images = dataclasses.replace(self.images, cache=self.cache.index)
         generated = getattr(loader, "dataset", loader) if kind is Kind.GENERATED else None
-        self.stager = Stager(options, device, stream, on_device, generated)
-
-    def _open_image_cache(self, cache: Any) -> DeviceCache | None:
-        # Pixels on the device are of no use to a transform that runs on the CPU.
-        is_used_there = not why_no_offload(self._options, self._device) or self._options.augment is not None
-        on_host = cache.where == "host" or not is_used_there
-        free = _machine.free_memory() if on_host else _free_bytes(self._device)
-        keys = sum(map(len, leaves_of(self._loader.dataset)))
-        self.cache = CacheIndex(keys, min(cache.max_bytes or free // 2, free), on_host=on_host)
-        return None if on_host else DeviceCache(self.cache, self._device)
+        self.runner = ImageRunner(self.images, self.cache.on_device if self.cache else None)
+        self.stager = Stager(options, device, stream, self.runner, generated)
 
     def choose(self) -> None:
         """Read the loader's settings, as iter() does. Starts nothing and draws nothing."""
         loader, options = self._loader, self._options
-        self.job = job_for(loader, self._kind, options, self._device, self.cache)
+        self.job = job_for(loader, self._kind, options, self.images)
         self.workers = loader.num_workers if self._kind in (Kind.MAP, Kind.STREAM) else 0
         self._lead = self.workers * loader.prefetch_factor if self.workers else 0
         if not self.job.gathers:

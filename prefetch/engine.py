@@ -12,13 +12,13 @@ import torch
 from . import assembly
 from ._options import Options
 from .assembly import Assembly
-from .diagnostics.meter import Meter
-from .diagnostics.watch import Watch
-from .sources import order
-from .sources.epochs import Epochs
-from .sources.kinds import Kind, kind_of
-from .sources.position import Position
-from .sources.table import split
+from .epochs import order
+from .epochs.epochs import Epochs
+from .epochs.position import Position
+from .monitor.meter import Meter
+from .monitor.watch import Watch
+from .readers.kinds import Kind, kind_of
+from .readers.table import split
 from .transport.pipeline import Pipeline
 from .transport.staging import Staged
 from .transport.stream import NoStream, stream_for

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ._torch_private import copy_of_loader
 from .engine import Engine, Run
-from .sources.kinds import is_data_loader
+from .readers.kinds import is_data_loader
 
 LOADER_ARGUMENTS = frozenset(inspect.signature(DataLoader.__init__).parameters) - {"self"}
 

@@ -10,12 +10,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import frameworks
 from ._options import Cache, Options, check_count
-from .diagnostics.inquiry import plan_of, report_of
-from .diagnostics.plan import Plan
-from .diagnostics.report import Report
+from .datasets.sharded import batches_of
 from .engine import Engine, Run
-from .sources.kinds import is_data_loader
-from .sources.sharded import batches_of
+from .readers.kinds import is_data_loader
+from .tools.inquiry import plan_of, report_of
+from .tools.plan import Plan
+from .tools.report import Report
 
 
 class CudaPrefetcher(DataLoader[Any]):

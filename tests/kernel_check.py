@@ -1,6 +1,6 @@
 """Checks the Triton kernels without a GPU. Run by test_kernels.py, since the interpreter is chosen at import.
 
-`interpret` runs every recipe through the kernels and compares with the twins. `compile` builds
+`interpret` runs every recipe through the kernels and compares with the references. `compile` builds
 every kernel that those recipes launch for an H100.
 """
 
@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher, _core
-from prefetch.augment import execute, kernels
-from prefetch.sources import permutation_kernel
+from prefetch.epochs import permutation_kernel
+from prefetch.images import kernels
+from prefetch.images.backends import execute
 
 SIZES = ((33, 38), (33, 38))
 NOT_FOR_TENSORS = ("rotate-bicubic",)
-run_twin = execute.run_twin
+run_reference = execute.run_reference
 
 
 def loaders():
@@ -47,12 +48,12 @@ def images_of(dataset, options):
 
 
 def use_kernels():
-    execute.run_twin = lambda launch, memory, batch: kernels.run(launch, *memory[:3], batch)
+    execute.run_reference = lambda launch, memory, batch: kernels.run(launch, *memory[:3], batch)
 
 
 def interpret():
     for name, dataset, options in loaders():
-        execute.run_twin = run_twin
+        execute.run_reference = run_reference
         want = images_of(dataset, options)
         use_kernels()
         got = images_of(dataset, options)

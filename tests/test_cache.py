@@ -12,8 +12,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import Cache, CudaPrefetcher
-from prefetch.augment import bulk
-from prefetch.workers.cached_batch import CachedBatches
+from prefetch.images.cache import bulk
+from prefetch.images.cache.batches import CachedBatches
 
 places = pytest.mark.parametrize("where", ["host", "device"])
 

@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher, diagnose, preview
-from prefetch.diagnostics import causes
+from prefetch.tools import causes
 
 SMALL = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
 

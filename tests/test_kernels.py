@@ -9,7 +9,7 @@ import torch
 from helpers import Pictures, both_ways
 from torchvision import transforms
 
-from prefetch.augment import execute
+from prefetch.images.backends import execute
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import picture
 
-from prefetch.workers.decode import has_window_decoder
+from prefetch.images.decode.files import has_window_decoder
 
 ROOT = Path(__file__).parent.parent
 ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

@@ -28,8 +28,8 @@ from torchvision.datasets.folder import default_loader
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
+from prefetch.images.decode import files as decode
 from prefetch.transport.writer import Writer
-from prefetch.workers import decode
 
 pytestmark = pytest.mark.filterwarnings("error:cuda-prefetch.*(must run|transformed) on the CPU")
 

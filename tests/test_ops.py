@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
-from prefetch.augment import execute
+from prefetch.images.backends import execute
 
 versions = pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 
@@ -113,7 +113,7 @@ def test_launches_do_not_grow_with_the_batch(monkeypatch):
     counts = []
     for batch_size in (256, 1024):
         launches = []
-        monkeypatch.setattr(execute, "run_twin", lambda launch, *_, seen=launches: seen.append(launch.op))
+        monkeypatch.setattr(execute, "run_reference", lambda launch, *_, seen=launches: seen.append(launch.op))
         torch.manual_seed(0)
         dataset = Pictures(recipe, [(9, 9)], repeat=1)
         dataset.images *= batch_size

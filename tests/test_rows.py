@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from prefetch import ArrayDataset, Cache, CudaPrefetcher, Generated
-from prefetch.sources.permutation import permuted
+from prefetch.epochs.permutation import permuted
 
 
 def table(count=103, device="cpu"):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from prefetch import CudaPrefetcher, Generated, engine
+from prefetch.images.setup import ImageSetup
 from prefetch.transport import stream
 
 
@@ -102,7 +103,7 @@ def test_transforms_kept_on_the_cpu_and_no_workers_each_warn_once(cuda):
     Compose.__module__ = "albumentations.core.composition"
     with warnings.catch_warnings(record=True) as caught, pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("always")
-        patch.setattr("prefetch.assembly.why_no_offload", lambda *_: "")
+        patch.setattr(ImageSetup, "of", lambda options, device: ImageSetup(options, device, False, ""))
         loader = CudaPrefetcher(DataLoader(Pictures(Compose()), 2), "cpu")
         assert_same([read_on_callers_stream(cuda, loader) for _ in range(2)], epochs_of(loader.loader, 2))
         read_on_callers_stream(cuda, CudaPrefetcher(DataLoader(Pictures(transforms.ToTensor()), 1), "cpu"))

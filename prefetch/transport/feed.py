@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..sources.schedule import Schedule, Task
+from ..epochs.schedule import Schedule, Task
 from .packing import Parcel
 
 

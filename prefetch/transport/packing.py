@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._notes import Notes
-from ..augment.deferred import Deferred, DeferredBatch
-from ..augment.program import Program, compile_batch, place_sources
-from ..augment.source import Upload
-from ..sources.schedule import Task
+from ..epochs.schedule import Task
+from ..images.packing import ImageWork, Output, pack_images
+from ..images.setup import ImageSetup
+from ..monitor.stats import BatchStats
+from .host_memory import copy_out
 from .tree import Rebuild
 from .writer import Writer
-
-_NOT_STACKED = "the images are not stacked into a batch; use torch.stack or default_collate in collate_fn"
 
 
 class Plain(NamedTuple):
@@ -33,7 +31,8 @@ class Plain(NamedTuple):
     def out_of(self, packed: torch.Tensor) -> torch.Tensor:
         """A copy. As a view, a small tensor that the caller keeps would keep the whole batch alive."""
         tensor: Any = packed[self.offset : self.offset + self.size].view(self.dtype)
-        tensor = tensor.as_strided(self.shape, self.strides).clone()
+        tensor = tensor.as_strided(self.shape, self.strides)
+        tensor = copy_out(tensor) if tensor.is_cpu else tensor.clone()
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras
             tensor = tensor.as_subclass(kind)
@@ -43,10 +42,9 @@ class Plain(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    leaves: list[Plain | Program | torch.Tensor]
+    leaves: list[Plain | Output | torch.Tensor]
     size: int = 0  # The bytes to copy to the device.
-    scratch: int = 0
-    uploads: list[Upload] | tuple[()] = ()
+    images: ImageWork | None = None
 
 
 @dataclass(slots=True)
@@ -54,7 +52,7 @@ class Parcel:
     """A task's outcome: a batch, an error, or with neither the end of the epoch."""
 
     task: Task
-    notes: Notes | None = None
+    stats: BatchStats | None = None
     error: BaseException | None = None
     manifest: Manifest | None = None
     rebuild: Rebuild | None = None
@@ -81,19 +79,16 @@ def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     return Plain(offset, tensor.nbytes, tensor.dtype, tuple(tensor.shape), strides, extras)
 
 
-def pack(tensors: list[torch.Tensor], writer: Writer, notes: Notes, direct: Any) -> Manifest:
+def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: ImageSetup, direct: Any) -> Manifest:
     """`direct(tensor)` gives a tensor that is to go round the slot, or None."""
-    started, itemised = time.perf_counter(), notes.itemised()
-    batches = [tensor for tensor in tensors if type(tensor) is DeferredBatch and tensor.value is None]
-    places = place_sources(batches, writer) if batches else {}
+    started, itemised = time.perf_counter(), stats.itemised()
+    images, work = pack_images(tensors, writer, stats, setup)
     leaves: list[Any] = []
-    for tensor in tensors:
-        if isinstance(tensor, Deferred):
-            if any(tensor is batch for batch in batches):
-                leaves.append(compile_batch(tensor, places, writer, notes))  # type: ignore[arg-type]
-                continue
-            tensor = tensor.compute(_NOT_STACKED)
+    for tensor in images:
+        if isinstance(tensor, Output):
+            leaves.append(tensor)
+            continue
         kept = direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)
-    notes.collate += time.perf_counter() - started - (notes.itemised() - itemised)
-    return Manifest(leaves, writer.size, writer.scratch, writer.uploads)
+    stats.collate += time.perf_counter() - started - (stats.itemised() - itemised)
+    return Manifest(leaves, writer.size, work)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._torch_private import is_profiling
-from ..sources.schedule import Schedule
+from ..epochs.schedule import Schedule
 from .feed import Feed
 from .ring import Ring
 from .staging import Staged, Stager

@@ -20,7 +20,7 @@ import torch
 from .. import _core
 from .._errors import warn
 from .._machine import size_text
-from .shared_file import SharedFile
+from .._shared_file import SharedFile
 
 SLOT_BYTES = 16 << 30  # The largest batch. The slots' states take the place of a slot before the first.
 

@@ -11,13 +11,12 @@ import torch
 
 from .._options import Options
 from .._seeding import OwnDraws, batch_seed, generators_of, key_of
-from ..augment.batch import image_places, restyled, takes_images_only
-from ..augment.execute import Executor, Memory
-from ..augment.program import Program
-from ..sources.generated import Generated
-from ..sources.schedule import Task
+from ..datasets.generated import Generated
+from ..epochs.schedule import Task
+from ..images.batch import image_places, restyled, takes_images_only
+from ..images.packing import Output
+from ..images.runner import ImageRunner
 from . import tree
-from .device_cache import DeviceCache
 from .packing import Manifest, Parcel, Plain
 from .ring import Ring
 from .stream import NoStream
@@ -37,18 +36,17 @@ class Stager:
         options: Options,
         device: torch.device,
         stream: NoStream,
-        cache: DeviceCache | None,
+        runner: ImageRunner,
         generated: Generated | None,
     ) -> None:
         self._options = options
         self._device = device
         self._stream = stream
-        self._cache = cache
+        self._runner = runner
         self._generated = generated
         self._generator = torch.Generator(device) if generated is not None else None
         self._restyles = options.dtype is not None or options.memory_format is not None
         self._copied: Any = None
-        self.executor = Executor(device)
 
     def stage(self, parcel: Parcel, ring: Ring) -> Staged:
         """Takes over the parcel's slot. An error is kept for the batch's turn."""
@@ -97,20 +95,24 @@ class Stager:
         self, manifest: Manifest, array: np.ndarray, host: torch.Tensor, images: list[int]
     ) -> tuple[Any, Any, list[Any]]:
         """Kernels write the leaves at `images` in the wanted dtype and layout at once."""
-        stream, options = self._stream, self._options
+        stream = self._stream
         started = stream.mark()
         packed = stream.upload(host[: manifest.size])
         copied = self._copied = stream.mark()
-        scratch = packed.new_empty(manifest.scratch) if manifest.scratch else packed
-        cache = packed if self._cache is None else self._cache.store(manifest.uploads, packed)
-        memory = Memory(packed, scratch, cache, array)
+        outputs: list[torch.Tensor] = []
+        if manifest.images is not None:
+            numbers = {leaf.number for at, leaf in enumerate(manifest.leaves) if at in images and type(leaf) is Output}
+            outputs, confirm = self._runner.run(manifest.images, packed, array, numbers)
+            if confirm is not None:
+                if stream.is_async:
+                    stream.mark().synchronize()
+                confirm()
         tensors = []
-        for place, leaf in enumerate(manifest.leaves):
+        for leaf in manifest.leaves:
             if isinstance(leaf, Plain):
                 tensors.append(leaf.out_of(packed))
-            elif isinstance(leaf, Program):
-                dtype, layout = (options.dtype, options.memory_format) if place in images else (None, None)
-                tensors.append(self.executor.run(leaf, memory, dtype, layout or torch.contiguous_format))
+            elif isinstance(leaf, Output):
+                tensors.append(outputs[leaf.number])
             else:
                 stream.follow_caller((leaf,))
                 tensors.append(leaf.to(self._device))

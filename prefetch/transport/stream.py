@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import cuda
 
-from .._notes import TRACED_BATCHES, Span
 from .._torch_private import current_stream_handle
+from ..monitor.stats import TRACED_BATCHES, Span
 
 _SPIN_SECONDS = 2e-4
 

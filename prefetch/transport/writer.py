@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from .._machine import size_text
-from ..augment.source import Upload
+from .._shared_file import SharedFile
+from ..images.pixels import Upload
 from .ring import SLOT_BYTES, slot_offset
-from .shared_file import SharedFile
 
 _ALIGNMENT = 64
 # Addresses cost nothing until they are written, while mapping again means faulting every page in again.

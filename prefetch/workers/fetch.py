@@ -12,20 +12,15 @@ import torch
 from torch.utils.data import default_collate
 
 from .._errors import decode_error
-from .._notes import Notes
 from .._seeding import OwnDraws, batch_seed, key_of, seed_globals
-from ..augment.extra import Augment
-from ..augment.hook import Hooked
-from ..augment.recorder import Recorder
-from ..sources.kinds import Kind
-from ..sources.schedule import Task
-from ..sources.table import Table
-from ..transport.cache_index import CacheIndex
+from ..epochs.schedule import Task
+from ..images.loading import ImageLoading
+from ..images.setup import ImageSetup
+from ..monitor.stats import BatchStats
+from ..readers.kinds import Kind
+from ..readers.table import Table
 from ..transport.packing import is_plain
 from ..transport.writer import Writer
-from .cached import Cached
-from .cached_batch import CachedBatches
-from .decode import Files
 
 # With augment=, this many samples are read and then augmented: few enough to hold at full size,
 # and enough to make changing the generators cheap.
@@ -42,19 +37,16 @@ class Job:
     """All that a worker needs to make batches."""
 
     kind: Kind
+    images: ImageSetup
     dataset: Any  # For Kind.OPAQUE, the iterable itself.
     collate_fn: Any = None
     batched: bool = False  # torch's "automatic batching".
     drop_last: bool = False
     seeded: bool = False
-    no_offload: str = ""  # Why not, if not.
-    augment: Augment | None = None
     replace: bool = False
     samples_all: bool = False  # The sampler is torch's own, over the whole dataset.
     gathers: bool = False  # The dataset is a Table.
     is_sequential: bool = False
-    cache: CacheIndex | None = None
-    max_side: int | None = None
 
 
 def _stack_anywhere(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -76,26 +68,21 @@ class Fetcher:
         self.before_sample: Callable[[int], None] = lambda place: None
         self._worker = worker
         self._generators = generators
-        self._recorder = Recorder(off=job.no_offload, keep_pil=job.augment is not None)
-        self._files = Files(self._recorder, lazy=not job.no_offload or job.augment is not None)
-        self._dataset: Any = (
-            job.dataset if job.cache is None else Cached(job.dataset, job.cache, job.max_side, self._files)
-        )
-        self._whole_batches = None
-        if job.cache is not None and job.batched and job.collate_fn is default_collate and job.augment is None:
-            self._whole_batches = None if job.no_offload else CachedBatches(self._dataset)
+        self._images = ImageLoading(job.images)
+        self._dataset = self._images.through_cache(job.dataset)
+        self._augments = job.images.options.augment is not None
         self._slot: Writer | None = None
         self._serial = -1
         self._stream: Iterator[Any] | None = None
         self._made = 0  # Batches of this pass over a stream.
 
-    def fetch(self, task: Task, notes: Notes, writer: Writer | None) -> Any:
+    def fetch(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
         """The default collate stacks straight into the `writer`'s slot."""
         job = self.job
-        self._recorder.notes = notes
+        self._stats = stats
         if self.table is not None:
             self._enter_epoch(task)
-            notes.samples = len(task.index)
+            stats.samples = len(task.index)
             return self.table.gather(task.index, trusted=job.samples_all)
         if job.kind is Kind.MAP:
             key, number = task.epoch.key, task.number
@@ -103,7 +90,7 @@ class Fetcher:
             self._made = self._made + 1 if task.epoch.serial == self._serial else 0
             key, number = key_of(task.epoch.key, self._worker or 0), self._made
         augment_draws = None
-        if job.augment is not None:
+        if self._augments:
             augment_draws = OwnDraws(batch_seed(key_of("augment", key), number))
         with self._draws(batch_seed(key, number)):
             if job.kind is Kind.OPAQUE:
@@ -111,14 +98,14 @@ class Fetcher:
                 batch = self._next_of_stream()
                 if augment_draws is None:
                     return batch
-            with Hooked(self._recorder, self._files.open, self._stack):
+            with self._images.recording(stats, self._stack):
                 if job.kind is not Kind.OPAQUE:
                     self._enter_epoch(task)
                     batch = self._collated(task, augment_draws, writer)
-                if job.augment is not None and augment_draws is not None and not job.batched:
+                if augment_draws is not None and not job.batched:
                     with augment_draws:
-                        batch = job.augment.batch(batch, self._recorder)
-                self._recorder.end_sample()
+                        batch = self._images.augment_batch(batch)
+                self._images.end_sample()
                 return batch
 
     def _draws(self, seed: int) -> contextlib.AbstractContextManager[None]:
@@ -150,24 +137,25 @@ class Fetcher:
         return item
 
     def _collated(self, task: Task, augment_draws: OwnDraws | None, writer: Writer | None) -> Any:
-        job, notes = self.job, self._recorder.notes
-        started, itemised = time.perf_counter(), notes.itemised()
-        batch = self._whole_batches and self._whole_batches.make(task.index, notes)
+        job, stats = self.job, self._stats
+        started, itemised = time.perf_counter(), stats.itemised()
+        is_plain = job.batched and job.collate_fn is default_collate
+        batch = self._images.whole_batch(task.index, stats) if is_plain else None
         if batch is not None:
-            notes.samples = len(task.index)
-            notes.transform += time.perf_counter() - started - (notes.itemised() - itemised)
+            stats.samples = len(task.index)
+            stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
             return batch
         data = self._read(task, augment_draws)
         read = time.perf_counter()
-        notes.dataset += read - started - (notes.itemised() - itemised)
-        itemised = notes.itemised()
+        stats.dataset += read - started - (stats.itemised() - itemised)
+        itemised = stats.itemised()
         # Another collate_fn might keep what it stacked, and the slot will be used again.
         self._slot = writer if job.collate_fn is default_collate else None
         try:
             return job.collate_fn(data)
         finally:
             self._slot = None
-            notes.collate += time.perf_counter() - read - (notes.itemised() - itemised)
+            stats.collate += time.perf_counter() - read - (stats.itemised() - itemised)
 
     def _stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         first = tensors[0]
@@ -180,12 +168,12 @@ class Fetcher:
         return _stack_anywhere(tensors)
 
     def _read(self, task: Task, augment_draws: OwnDraws | None) -> Any:
-        job, notes = self.job, self._recorder.notes
+        job, stats = self.job, self._stats
         if not job.batched:
-            notes.samples = 1
+            stats.samples = 1
             return self._sample(task, 0, task.index) if job.kind is Kind.MAP else self._streamed(0)
         if job.kind is Kind.MAP and _reads_in_bulk(self._dataset):
-            notes.samples = len(task.index)
+            stats.samples = len(task.index)
             samples = self._bulk(task)
             return samples if augment_draws is None else self._augmented(list(samples), augment_draws)
         samples, fresh = [], []
@@ -200,13 +188,12 @@ class Fetcher:
                 samples += self._augmented(fresh, augment_draws)
                 fresh = []
         samples += fresh if augment_draws is None else self._augmented(fresh, augment_draws)
-        notes.samples = len(samples)
+        stats.samples = len(samples)
         return samples
 
     def _augmented(self, samples: list[Any], draws: OwnDraws) -> list[Any]:
-        assert self.job.augment is not None
         with draws:
-            return [self.job.augment.sample(sample, self._recorder) for sample in samples]
+            return [self._images.augment_sample(sample) for sample in samples]
 
     def _bulk(self, task: Task) -> Any:
         try:
@@ -223,7 +210,7 @@ class Fetcher:
         except Exception as error:
             raise self._renamed(error, None) from error.__cause__
         finally:
-            self._recorder.end_sample()
+            self._images.end_sample()
 
     def _sample(self, task: Task, place: int, index: Any) -> Any:
         self.before_sample(place)
@@ -234,11 +221,11 @@ class Fetcher:
             if not self.job.replace:
                 raise failure from error.__cause__
         finally:
-            self._recorder.end_sample()
+            self._images.end_sample()
         return self._replacement(task, place, index, failure)
 
     def _replacement(self, task: Task, place: int, index: Any, failure: Exception) -> Any:
-        failures = self._recorder.notes.failures
+        failures = self._stats.failures
         failures.append((str(index), f"{type(failure).__name__}: {failure}"))
         if self.job.samples_all:
             seed = batch_seed(task.epoch.key, task.number) if self.job.seeded else 0
@@ -255,7 +242,7 @@ class Fetcher:
         ) from failure
 
     def _renamed(self, error: Exception, index: Any) -> Exception:
-        path = self._files.path_of(error)
+        path = self._images.path_of(error)
         if path is None or isinstance(error, MemoryError):
             return error
         sample = "" if index is None else f" (sample {index})"

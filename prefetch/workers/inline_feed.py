@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from .._notes import Notes
-from ..sources.kinds import Kind
-from ..sources.schedule import Schedule, Task
+from ..epochs.schedule import Schedule, Task
+from ..monitor.stats import BatchStats
+from ..readers.kinds import Kind
 from ..transport import tree
 from ..transport.feed import Feed
 from ..transport.packing import Manifest, Parcel, is_plain, pack
@@ -72,20 +72,20 @@ class InlineFeed(Feed):
                 return Parcel(self.schedule.end_epoch())
 
     def _make(self, task: Task) -> Parcel:
-        parcel = Parcel(task, notes := Notes(started=time.perf_counter()))
+        parcel = Parcel(task, stats := BatchStats(started=time.perf_counter()))
         try:
             if self._needs_no_slot:
-                tensors, parcel.rebuild = tree.flatten(self._fetcher.fetch(task, notes, None))
+                tensors, parcel.rebuild = tree.flatten(self._fetcher.fetch(task, stats, None))
                 parcel.manifest = Manifest(tensors)
-                notes.finished = time.perf_counter()
-                notes.dataset = notes.cpu = notes.finished - notes.started
+                stats.finished = time.perf_counter()
+                stats.dataset = stats.cpu = stats.finished - stats.started
             else:
-                self._make_in_slot(parcel, notes)
+                self._make_in_slot(parcel, stats)
         except Exception as error:
-            parcel.error, parcel.notes = error, None
+            parcel.error, parcel.stats = error, None
         return parcel
 
-    def _make_in_slot(self, parcel: Parcel, notes: Notes) -> None:
+    def _make_in_slot(self, parcel: Parcel, stats: BatchStats) -> None:
         ring, writer, cpu = self._ring, self._writer, time.thread_time()
         slot = self._turn = (self._turn + 1) % ring.slots
         ring.reclaim()
@@ -94,9 +94,9 @@ class InlineFeed(Feed):
         try:
             writer.begin(slot)
             tensors, parcel.rebuild = tree.flatten(
-                self._fetcher.fetch(parcel.task, notes, writer if self._copies else None)
+                self._fetcher.fetch(parcel.task, stats, writer if self._copies else None)
             )
-            parcel.manifest = pack(tensors, writer, notes, self._round_the_slot)
+            parcel.manifest = pack(tensors, writer, stats, self._fetcher.job.images, self._round_the_slot)
             if writer.size:
                 parcel.memory = ring.open(slot, writer.size)
                 ticket = ring.new_ticket()
@@ -105,7 +105,7 @@ class InlineFeed(Feed):
                 parcel.slot = slot
         finally:
             ring.states.abandon(slot)
-        notes.finished, notes.cpu = time.perf_counter(), time.thread_time() - cpu
+        stats.finished, stats.cpu = time.perf_counter(), time.thread_time() - cpu
 
     def _round_the_slot(self, tensor: torch.Tensor) -> Any:
         if self._copies and tensor.is_cpu and is_plain(tensor) and tensor.numel() and not tensor.requires_grad:

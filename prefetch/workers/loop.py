@@ -19,13 +19,13 @@ import numpy as np
 import torch
 
 from .. import _core
-from .._notes import Notes
 from .._seeding import seed_worker
+from .._shared_file import SharedFile
 from .._torch_private import set_worker_info
-from ..sources.schedule import Task
+from ..epochs.schedule import Task
+from ..monitor.stats import BatchStats
 from ..transport import tree
 from ..transport.packing import Manifest, is_plain, pack
-from ..transport.shared_file import SharedFile
 from ..transport.writer import Writer
 from .failure import Failure
 from .fetch import Exhausted, Fetcher, Job
@@ -40,7 +40,7 @@ class Order(NamedTuple):
 class Report(NamedTuple):
     """With neither a manifest nor a failure, the worker's stream has ended."""
 
-    notes: Notes
+    stats: BatchStats
     manifest: Manifest | None = None
     structure: bytes = b""
     failure: Failure | None = None
@@ -105,20 +105,20 @@ class _Worker:
                 return
 
     def _fill(self, order: Order) -> int:
-        writer, notes, cpu = self._writer, Notes(started=time.perf_counter()), time.process_time()
+        writer, stats, cpu = self._writer, BatchStats(started=time.perf_counter()), time.process_time()
         writer.begin(order.slot)
-        report = Report(notes, failure=self._failure)
+        report = Report(stats, failure=self._failure)
         try:
             if self._failure is None:
-                tensors, structure = tree.dumps(self._fetcher.fetch(order.task, notes, writer))
+                tensors, structure = tree.dumps(self._fetcher.fetch(order.task, stats, writer))
                 self._ring.set_progress(order.slot, -1)
-                report = Report(notes, pack(tensors, writer, notes, _round_the_slot), structure)
-            notes.finished, notes.cpu = time.perf_counter(), time.process_time() - cpu
+                report = Report(stats, pack(tensors, writer, stats, self._setup.job.images, _round_the_slot), structure)
+            stats.finished, stats.cpu = time.perf_counter(), time.process_time() - cpu
             data = pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             writer.begin(order.slot)
             data = pickle.dumps(
-                Report(Notes(), failure=None if type(error) is Exhausted else Failure.of(error, self._number))
+                Report(BatchStats(), failure=None if type(error) is Exhausted else Failure.of(error, self._number))
             )
         offset, memory = writer.allocate(len(data) + 8, 0)  # The failure may be that addresses ran out.
         memory.data[:] = data + offset.to_bytes(8, "little")

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from ..sources.schedule import Task
+from ..epochs.schedule import Task
 from ..transport.ring import Ring
 from .loop import Order, Setup, work
 

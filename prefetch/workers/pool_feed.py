@@ -8,8 +8,8 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from .._errors import warn
-from ..sources.kinds import Kind
-from ..sources.schedule import Schedule
+from ..epochs.schedule import Schedule
+from ..readers.kinds import Kind
 from ..transport import tree
 from ..transport.feed import Feed
 from ..transport.packing import Parcel
@@ -121,7 +121,7 @@ class PoolFeed(Feed):
             return Parcel(task)
         memory = self._ring.open(slot, size)
         try:
-            notes, manifest, structure, failure = Report.read(memory[0], size)
+            stats, manifest, structure, failure = Report.read(memory[0], size)
         except Exception as error:
             return Parcel(task, error=error, slot=slot)
         if self._is_stream:
@@ -138,7 +138,7 @@ class PoolFeed(Feed):
         if failure is not None:
             return Parcel(task, error=failure.exception(), slot=slot)
         rebuild, restarts, self._restarts = functools.partial(tree.loads, structure), self._restarts, 0
-        return Parcel(task, notes, None, manifest, rebuild, slot, memory, handed.worker, restarts)
+        return Parcel(task, stats, None, manifest, rebuild, slot, memory, handed.worker, restarts)
 
     def _unfinished(self, worker: int) -> list[Order]:
         orders = (handed.order for handed in self._pending if handed.worker == worker)

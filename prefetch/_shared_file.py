@@ -1,0 +1,50 @@
+"""Anonymous shared memory. It is not in /dev/shm, and it ends with the last process that has it."""
+
+from __future__ import annotations
+
+import os
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from ._core import Mapping, memory_file
+from ._machine import size_text
+
+
+class SharedFile:
+    """Sparse: only the pages that are written take memory."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @staticmethod
+    def create(name: str, size: int) -> SharedFile:
+        file = SharedFile(memory_file(name))
+        try:
+            os.ftruncate(file.fd, size)
+        except OSError as error:
+            os.close(file.fd)
+            raise OSError(error.errno, "shared memory needs a large sparse file; run `ulimit -f unlimited`") from error
+        return file
+
+    def map(self, offset: int, size: int) -> np.ndarray:
+        """Each process maps for itself. The array's `base` is the Mapping."""
+        try:
+            mapping: Any = Mapping(self.fd, offset, size)
+        except OSError as error:
+            way = "Raise `ulimit -v`, or use a smaller batch, fewer workers or a smaller cache"
+            raise OSError(error.errno, f"cannot map {size_text(size)} of shared memory. {way}.") from error
+        return np.ndarray(size, np.uint8, mapping)
+
+    def close(self) -> None:
+        # Processes forked meanwhile, such as another loader's workers, hold the file open.
+        os.ftruncate(self.fd, 0)
+        os.close(self.fd)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (reduction.DupFd(self.fd),)
+
+
+def _received(duplicate: Any) -> SharedFile:
+    return SharedFile(duplicate.detach())

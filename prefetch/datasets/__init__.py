@@ -1,0 +1,1 @@
+"""The public datasets: arrays, sharded streams and generated batches."""

@@ -1,0 +1,1 @@
+"""Decoded images, kept in host or device memory from one epoch to the next."""

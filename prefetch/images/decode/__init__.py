@@ -1,0 +1,1 @@
+"""Opening image files, and decoding as little of them as possible."""

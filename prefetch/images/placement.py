@@ -1,0 +1,59 @@
+"""Words for where each transform ran and what decoded the files, for plan() and the warnings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..monitor.stats import DEVICE, HELD, BatchStats, Placement
+from .decode.files import has_window_decoder
+
+Transforms = dict[str, set[Placement]]
+
+
+def reasons(transforms: Transforms, *places: str) -> dict[str, str]:
+    found = {name: sorted({why for where, why in placed if where in places}) for name, placed in transforms.items()}
+    return {name: "; ".join(whys) for name, whys in found.items() if name and whys}
+
+
+def offloaded(transforms: Transforms) -> list[str]:
+    return list(reasons(transforms, DEVICE))
+
+
+def held_back(transforms: Transforms) -> str:
+    """A sentence on the transforms that could move and do not, or ""."""
+    if not any(where == HELD for placements in transforms.values() for where, _ in placements):
+        return ""
+    held = reasons(transforms, HELD)
+    return (
+        held and f"{', '.join(held)} must run on the CPU, because {'; and '.join(dict.fromkeys(held.values()))}"
+    ) or ""
+
+
+def why_nothing_moves(dataset: Any, transforms: Transforms) -> str:
+    known = held_back(transforms) or "; ".join(why for placed in transforms.values() for _, why in placed if why)
+    if known:
+        return known
+    while hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    packages = {type(value).__module__.partition(".")[0] for value in getattr(dataset, "__dict__", {}).values()}
+    if "albumentations" in packages:
+        return "albumentations runs only on the CPU; use the same transforms from torchvision.transforms.v2"
+    return (
+        "the dataset calls no torchvision Compose; put its transforms in one, or have it return uint8 images "
+        "and give them as augment="
+    )
+
+
+def decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
+    if "libjpeg-turbo" in stats.decoders:
+        return "libjpeg-turbo", "only the crop window" + (
+            "; other files by Pillow" if "pillow" in stats.decoders else ""
+        )
+    if not stats.decoders:
+        return "pillow", "by the dataset's own code"
+    if is_lazy and not has_window_decoder():
+        return "pillow", (
+            "built without libjpeg-turbo, which is quicker: install libjpeg-dev (Debian, Ubuntu) or "
+            "libjpeg-turbo-devel (Fedora), then reinstall cuda-prefetch"
+        )
+    return "pillow", "whole images"

@@ -1,0 +1,1 @@
+"""The hooks and stand-ins that record what a dataset does to an image."""

@@ -1,0 +1,1 @@
+"""Counters and warnings. The engine feeds them, and the tools read them."""

@@ -1,0 +1,51 @@
+"""What happened while one batch was made. It travels with the batch, for plan() and report()."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# What plan() says about a transform: (place, reason).
+Placement = tuple[str, str]
+
+DEVICE = "device"
+CPU = "cpu"  # On the CPU, and holding nothing else there.
+HELD = "held"  # On the CPU though it could have moved. The reason names the edit that frees it.
+
+
+TRACED_BATCHES = 200  # How far back a timeline goes.
+
+
+class Span(NamedTuple):
+    track: str
+    name: str
+    start: float  # perf_counter() seconds.
+    end: float
+
+
+@dataclass(slots=True)
+class BatchStats:
+    # In the order of their first call.
+    transforms: dict[str, set[Placement]] = field(default_factory=dict)
+    decoders: set[str] = field(default_factory=set)
+    failures: list[tuple[str, str]] = field(default_factory=list)  # (sample, message)
+    samples: int = 0
+    # Wall-clock seconds. `dataset` is what is left of __getitem__ after the three before it.
+    read: float = 0.0
+    decode: float = 0.0
+    transform: float = 0.0
+    dataset: float = 0.0
+    collate: float = 0.0
+    # perf_counter() at both ends, which all processes of a machine share, and CPU seconds between.
+    started: float = 0.0
+    finished: float = 0.0
+    cpu: float = 0.0
+
+    def place(self, name: str, where: str, reason: str = "") -> None:
+        self.transforms.setdefault(name, set()).add((where, reason))
+
+    def itemised(self) -> float:
+        return self.read + self.decode + self.transform + self.dataset + self.collate
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return BatchStats, tuple(getattr(self, name) for name in self.__slots__)
