@@ -53,13 +53,16 @@ inline bool has_plain_markers(Bytes file) {
     if (!is_whole_segment(marker, {file.data + at + 4, length - 2})) return false;
     at += 2 + length;
   }
-  // In the scan, 0xFF comes only before 0x00, the next restart marker or the end marker.
+  // In the scan, 0xFF comes only before 0x00, the next restart marker or the end marker. Some
+  // encoders pad the scan with more of them, which the standard calls fill bytes.
   for (int restart = 0; at + 1 < file.size; at += 2) {
     const void* found = memchr(file.data + at, 0xFF, file.size - at - 1);
     if (!found) return false;
     at = static_cast<size_t>(static_cast<const uint8_t*>(found) - file.data);
+    size_t filled = at + 1;
+    while (filled + 1 < file.size && file.data[filled] == 0xFF) ++filled;
+    if (file.data[filled] == 0xD9) return true;
     uint8_t next = file.data[at + 1];
-    if (next == 0xD9) return true;
     if (next != 0 && next != 0xD0 + restart++ % 8) return false;
   }
   return false;
