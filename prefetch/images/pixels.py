@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -148,3 +148,10 @@ class PixelsInMemory(Pixels):
         elif window != self.whole:
             self._pixels = self.read(window).copy(order="K")
         self._top, self._left = window.top, window.left
+
+
+def snapshot(image: Any) -> Pixels:
+    """A copy of a PIL image, or of a uint8 tensor of channels x height x width."""
+    if isinstance(image, Image.Image):
+        return PixelsInMemory(image.copy())
+    return PixelsInMemory(image.numpy().transpose(1, 2, 0).copy(order="K"))

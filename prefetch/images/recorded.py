@@ -8,7 +8,7 @@ turns out to need the pixels.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,13 @@ class RecordedImage:
             self.names,
         )
 
+    def _replace(self, **changes: Any) -> RecordedImage:
+        return replace(self, **changes)
+
+    def lowered(self, lowering: Callable[..., Any], call: Call) -> RecordedImage:
+        recorded = self.followed_by(call)
+        return lowering(recorded, *call.args, **call.kwargs) or recorded
+
     def require_raw(self) -> None:
         if self.erasures:
             raise Unsupported("comes after RandomErasing; move it before")
@@ -130,3 +137,7 @@ class RecordedImage:
         for call in self.calls:
             image = call(image)
         return image
+
+
+def trimmed(images: list[RecordedImage]) -> list[RecordedImage]:
+    return images
