@@ -5,29 +5,65 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <system_error>
 
 namespace prefetch {
 
-// The CUDA driver, found at run time. Unlike the runtime API it keeps no "last error", so a
-// refused lock cannot surface later in one of torch's calls.
-struct Driver {
-  void* library = dlopen("libcuda.so.1", RTLD_LAZY);
+// The GPU's driver, found at run time: HIP if a ROCm build of torch has loaded it, and else CUDA's.
+// A refused lock must not surface later in one of torch's calls. CUDA's driver, unlike its
+// runtime, keeps no "last error", and HIP's is cleared.
+class Driver {
+ public:
+  static const Driver& get() {
+    static const Driver driver;
+    return driver;
+  }
+
+  // Returns why the driver refused, or "".
+  std::string lock(int device, void* data, size_t size) const {
+    constexpr unsigned kPortable = 1;
+    int status = hip_ ? call_hip(device, "hipHostRegister", data, size, kPortable)
+                      : call_cuda(device, "cuMemHostRegister_v2", data, size, kPortable);
+    return status == 0 ? "" : describe(status);
+  }
+
+  void unlock(int device, void* data) const {
+    hip_ ? call_hip(device, "hipHostUnregister", data)
+         : call_cuda(device, "cuMemHostUnregister", data);
+  }
+
+ private:
+  // Its file name differs between torch's wheels and ROCm's releases.
+  static void* loaded_hip() {
+    std::string path;
+    dl_iterate_phdr(
+        [](dl_phdr_info* library, size_t, void* found) {
+          if (!strstr(library->dlpi_name, "libamdhip64")) return 0;
+          *static_cast<std::string*>(found) = library->dlpi_name;
+          return 1;
+        },
+        &path);
+    return path.empty() ? nullptr : dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  }
+
+  void* symbol(const char* name) const { return library_ ? dlsym(library_, name) : nullptr; }
 
   template <typename... Args>
   int call(const char* name, Args... args) const {
-    auto function = reinterpret_cast<int (*)(Args...)>(library ? dlsym(library, name) : nullptr);
+    auto function = reinterpret_cast<int (*)(Args...)>(symbol(name));
     return function ? function(args...) : -1;
   }
 
   template <typename... Args>
-  int call_on(int ordinal, const char* name, Args... args) const {
+  int call_cuda(int ordinal, const char* name, Args... args) const {
     int device = 0;
     void* context = nullptr;
     if (int status = call("cuDeviceGet", &device, ordinal)) return status;
@@ -41,16 +77,29 @@ struct Driver {
     return status;
   }
 
-  std::string describe(int status) const {
-    const char* text = nullptr;
-    call("cuGetErrorString", status, &text);
-    return text ? text : "no CUDA driver";
+  template <typename... Args>
+  int call_hip(int device, const char* name, Args... args) const {
+    int before = device;
+    call("hipGetDevice", &before);
+    int status = call("hipSetDevice", device);
+    if (status == 0) status = call(name, args...);
+    call("hipSetDevice", before);
+    if (status != 0) call("hipGetLastError");
+    return status;
   }
 
-  static const Driver& get() {
-    static const Driver driver;
-    return driver;
+  std::string describe(int status) const {
+    const char* text = nullptr;
+    if (auto name_of = reinterpret_cast<const char* (*)(int)>(symbol("hipGetErrorString"))) {
+      text = name_of(status);
+    } else {
+      call("cuGetErrorString", status, &text);
+    }
+    return text ? text : "no GPU driver";
   }
+
+  void* hip_ = loaded_hip();
+  void* library_ = hip_ ? hip_ : dlopen("libcuda.so.1", RTLD_LAZY);
 };
 
 class Mapping {
@@ -75,15 +124,13 @@ class Mapping {
 
   // Returns why the driver refused, or "".
   std::string lock(int device) {
-    constexpr unsigned kPortable = 1;
-    int status = Driver::get().call_on(device, "cuMemHostRegister_v2", data_, size_, kPortable);
-    if (status != 0) return Driver::get().describe(status);
-    locked_for_ = device;
-    return "";
+    std::string refusal = Driver::get().lock(device, data_, size_);
+    if (refusal.empty()) locked_for_ = device;
+    return refusal;
   }
 
   void unlock() {
-    if (locked_for_ >= 0) Driver::get().call_on(locked_for_, "cuMemHostUnregister", data_);
+    if (locked_for_ >= 0) Driver::get().unlock(locked_for_, data_);
     locked_for_ = -1;
   }
 

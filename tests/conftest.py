@@ -1,13 +1,46 @@
 import pytest
+import simulated_gpu
 import torch
-from helpers import write_folder
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    simulated_gpu.prepare()
 
 
+def pytest_configure(config):
+    for marker in (
+        "interpreted: on the simulated GPU, the image kernels run in Triton's interpreter",
+        "real_gpu(reason): needs what the simulated GPU lacks, and is skipped there",
+    ):
+        config.addinivalue_line("markers", marker)
+    # The slow way gives the same pixels, so a test would pass even if every kernel raised.
+    config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*Triton cannot run")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("cuda"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.cuda)
+        if not HAS_GPU and (marker := item.get_closest_marker("real_gpu")):
+            item.add_marker(pytest.mark.skip(reason=f"needs a real GPU: {marker.args[0]}"))
+
+
+@pytest.fixture(autouse=True)
+def _simulate_for_cuda_tests(request):
+    if HAS_GPU or not request.node.get_closest_marker("cuda"):
+        yield
+        return
+    with simulated_gpu.running(interprets=bool(request.node.get_closest_marker("interpreted"))):
+        yield
+
+
+@pytest.fixture
+def gpu():
+    """The simulated GPU's counts and settings, for what a real one cannot show."""
+    if HAS_GPU:
+        pytest.skip("looks inside the simulated GPU; run it with CUDA_VISIBLE_DEVICES=")
+    return simulated_gpu.gpu
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -18,4 +51,6 @@ def device(request):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """An ImageFolder of 24 small JPEGs."""
+    from helpers import write_folder  # It imports torchvision, and so Triton.
+
     return write_folder(tmp_path_factory.mktemp("images"))

@@ -128,6 +128,7 @@ def test_a_refused_page_lock_does_not_surface_later():
     assert torch.ones(3, device="cuda").sum().item() == 3
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_cuda_graphs_capture_in_mid_epoch():
     want = [images.flatten(1).max(1).values for images, _ in epochs_of(pictures())[0]]
     static, graph, got = torch.zeros(4, 3, 96, 96, device="cuda"), None, []
@@ -146,6 +147,7 @@ def test_cuda_graphs_capture_in_mid_epoch():
     assert_same(got, want)
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 def test_torch_compile_with_cuda_graphs():
     want = [images.amax((1, 2, 3)) * 2 for images, _ in epochs_of(pictures())[0]]
     step = torch.compile(lambda images: images.amax((1, 2, 3)) * 2, mode="reduce-overhead")
@@ -162,8 +164,9 @@ def test_the_callers_cuda_generator_is_left_alone():
     assert not torch.equal(*noise)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_only_its_own_gpu_is_touched():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     gc.collect()
     before = torch.cuda.memory_reserved(0)
     assert all(images.device.index == 1 for images, _ in CudaPrefetcher(pictures(), "cuda:1"))
@@ -207,6 +210,7 @@ def launches(count, size):
     return lambda: [matrix @ matrix for _ in range(count)][-1]
 
 
+@pytest.mark.real_gpu("the profiler, and real sizes")
 def test_diagnose_names_a_hidden_sync_with_its_line():
     large, small = launches(1, 4096), launches(300, 8)
 
@@ -219,6 +223,7 @@ def test_diagnose_names_a_hidden_sync_with_its_line():
     assert f"test_cuda.py:{step.__code__.co_firstlineno + 1}" in first.text
 
 
+@pytest.mark.real_gpu("the profiler")
 def test_diagnose_names_a_batch_too_small_for_the_gpu():
     small = launches(600, 8)
     assert (
@@ -227,6 +232,7 @@ def test_diagnose_names_a_batch_too_small_for_the_gpu():
     )
 
 
+@pytest.mark.real_gpu("the profiler, and real sizes")
 def test_diagnose_names_nothing_when_the_gpu_is_full():
     large = launches(8, 4096)
     found = diagnose(CudaPrefetcher(DataLoader(Paced(0), num_workers=1), seed=0), lambda _: large())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .. import _core
+from .. import _core, _triton
 
 
 def permuted(
@@ -15,6 +15,8 @@ def permuted(
     if device is not None and device.type == "cuda":
         if key is None:
             return torch.arange(first, first + step * count, step, device=device) % size
+        if _triton.why_not(device):  # The host takes nanoseconds a value, which is too little to warn of.
+            return permuted(first, step, count, size, key, None).pin_memory().to(device, non_blocking=True)
         from .permutation_kernel import permuted_on
 
         return permuted_on(device, first, step, count, size, key)

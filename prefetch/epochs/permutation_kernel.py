@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .._triton import launch
+
 BLOCK = 256
 
 
@@ -47,5 +49,7 @@ def kernel(
 
 def permuted_on(device: torch.device, first: int, step: int, count: int, size: int, key: int) -> torch.Tensor:
     out = torch.empty(count, dtype=torch.int64, device=device)
-    kernel[(-(-count // BLOCK),)](out, first, step, count, size, key, max(6, (size - 1).bit_length()), BLOCK)
+    bits = max(6, (size - 1).bit_length())
+    with torch.cuda.device_of(out):  # Triton launches on the current GPU.
+        launch(kernel, (-(-count // BLOCK),), out, first, step, count, size, key, bits, BLOCK)
     return out

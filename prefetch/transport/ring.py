@@ -1,7 +1,7 @@
 """The main process's side of the ring. csrc/ring.h has the slots' states.
 
 A slot is a long stretch of one sparse file, so any batch fits and only what is written takes
-memory. The main process page-locks as much of each slot as its batches use.
+memory. The main process page-locks as much of each slot as its usual batches use.
 
 A slot that was taken goes back to its writer only when the copy from it has finished, and is
 never unlocked or unmapped before that.
@@ -9,9 +9,9 @@ never unlocked or unmapped before that.
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from dataclasses import dataclass
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,15 @@ from .._shared_file import SharedFile
 
 SLOT_BYTES = 16 << 30  # The largest batch. The slots' states take the place of a slot before the first.
 
-# Locking is slow, so leave room for batches of crops, whose sizes vary by a few percent.
-_HEADROOM = 1.15
 _GRAIN = 1 << 16
+# Locking is slow and may wait for the whole GPU, so leave room: a little for batches of crops, whose sizes vary by a
+# few percent, and more the more that the ring's recent batches vary.
+_LEAST_HEADROOM, _MOST_HEADROOM, _RECENT_BATCHES = 1.15, 2.0, 256
+# After this many locks, a batch that does not fit is copied from unlocked memory, which costs less than locking does.
+# The slot is locked again only when such batches keep coming: five in a row, or more than one in eight for longer.
+_FREE_LOCKS, _MISFIT_DEBT, _MOST_DEBT = 2, 8, 40
 # A slot that stays this many times too large for this many batches gives its memory back.
-_OVERSIZE, _PATIENCE = 3, 8
+_OVERSIZES = ((64, 8), (4, 512))
 
 
 def slot_offset(slot: int) -> int:
@@ -39,11 +43,20 @@ def slot_offset(slot: int) -> int:
 class _Opened:
     array: np.ndarray
     tensor: torch.Tensor
-    small_batches: int = 0
+    sizes: deque[int] = field(default_factory=lambda: deque(maxlen=_OVERSIZES[-1][1]))
+    debt: int = 0
+    overflow: int = 0  # The bytes of its current batch beyond `array`.
 
     @property
     def mapping(self) -> Any:
         return self.array.base
+
+    def is_oversize(self) -> bool:
+        room = len(self.array)
+        return room > 16 * _GRAIN and any(
+            len(self.sizes) >= batches and all(times * size < room for size in islice(reversed(self.sizes), batches))
+            for times, batches in _OVERSIZES
+        )
 
 
 class Ring:
@@ -53,8 +66,10 @@ class Ring:
         self.file = SharedFile.create("prefetch-ring", slot_offset(slots))
         self.states = _core.Ring(self.file.fd, slots)
         self.lock_for = lock_for
-        self._tickets = itertools.count(1)
+        self._tickets = count(1)
         self._opened: dict[int, _Opened] = {}
+        self._locks: Counter[int] = Counter()
+        self._recent: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._copying: deque[tuple[int, Any]] = deque()
 
     @property
@@ -73,18 +88,33 @@ class Ring:
 
     def open(self, slot: int, size: int) -> tuple[np.ndarray, torch.Tensor]:
         """The first `size` bytes or more of a slot that was just taken."""
+        self._recent.append(size)
         opened = self._opened.get(slot)
-        if opened is None or size > len(opened.array):
-            if opened is not None:
-                opened.mapping.unlock()
-            opened = self._opened[slot] = self._map(slot, size)
-        oversize = len(opened.array) > max(_OVERSIZE * size, 16 * _GRAIN)
-        opened.small_batches = opened.small_batches + 1 if oversize else 0
+        if opened is not None and size > len(opened.array):
+            opened.debt += _MISFIT_DEBT + 1
+            if self.lock_for is not None and self._locks[slot] >= _FREE_LOCKS and opened.debt <= _MOST_DEBT:
+                opened.overflow = size - len(opened.array)
+                opened.sizes.append(size)
+                array = self.file.map(slot_offset(slot), size)
+                return array, torch.from_numpy(array)
+            opened.mapping.unlock()
+            opened = None
+        if opened is None:
+            opened = self._opened[slot] = self._map(slot, self._room_for(size))
+        opened.debt = max(opened.debt - 1, 0)
+        opened.sizes.append(size)
         return opened.array, opened.tensor
 
+    def _room_for(self, size: int) -> int:
+        usual = sorted(self._recent)[:-1] or [0]  # One huge batch says nothing about the others.
+        spread = usual[-1] / max(usual[len(usual) // 2], 1)
+        room = max(size * _LEAST_HEADROOM, usual[-1] * min(max(spread, _LEAST_HEADROOM), _MOST_HEADROOM))
+        return min(-(-int(room + 1) // _GRAIN) * _GRAIN, SLOT_BYTES)
+
     def _map(self, slot: int, size: int) -> _Opened:
-        array = self.file.map(slot_offset(slot), min(-(-int(size * _HEADROOM + 1) // _GRAIN) * _GRAIN, SLOT_BYTES))
+        array = self.file.map(slot_offset(slot), size)
         opened = _Opened(array, torch.from_numpy(array))
+        self._locks[slot] += 1
         refusal = "" if self.lock_for is None else opened.mapping.lock(self.lock_for)
         if refusal:
             self.lock_for = None
@@ -99,8 +129,14 @@ class Ring:
         if copied is not None:
             self._copying.append((slot, copied))
             return
-        if slot in self._opened and self._opened[slot].small_batches >= _PATIENCE:
+        opened = self._opened.get(slot)
+        if opened is not None and opened.overflow:
+            beyond: Any = self.file.map(slot_offset(slot) + len(opened.array), opened.overflow).base
+            beyond.discard()
+            opened.overflow = 0
+        elif opened is not None and opened.is_oversize():
             self._opened.pop(slot).mapping.discard()
+            self._recent.clear()
         self.states.release(slot)
 
     def reclaim(self, *, wait: bool = False) -> None:
