@@ -3,7 +3,7 @@
 import contextlib
 import time
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 GARBAGE = 0x7F  # In memory that nothing has written: a huge float, and an index out of any range.
 
 allocated, reserved, peak_allocated, peak_reserved = Counter(), Counter(), Counter(), Counter()
-_pools = defaultdict(deque)  # (stream, size): when each free block may be used again, and its last use.
+_pools = defaultdict(list)  # (stream, size): when each free block may be used again, and its last use.
 _locked = {}  # Address: size.
 
 
@@ -38,7 +38,7 @@ class Block:
         self.room = -(-self.size // grain) * grain
         self.writes, self.reads, self.recorded = {}, {}, set()
         pool = _pools[self.stream, self.room]
-        free = next((entry for entry in pool if entry[0] <= time.perf_counter()), None)
+        free = next((entry for entry in pool[:] if entry[0] <= time.perf_counter()), None)
         if free:
             pool.remove(free)
             self.writes = free[1]  # Its last owner's work may still be queued.
