@@ -1,0 +1,121 @@
+// Pillow's colour arithmetic, in place. The loops are free of branches so that they vectorise.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+
+#include "planes.h"
+
+namespace prefetch::pixels {
+
+inline int grey_of(int red, int green, int blue) {
+  return (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16;
+}
+
+// Image.blend: in float32, and cut off rather than rounded.
+inline uint8_t blend(int base, int value, float factor) {
+  float blended = float(base) + factor * float(value - base);
+  blended = blended > 0 ? blended : 0;
+  return uint8_t(int(blended < 255 ? blended : 255));
+}
+
+template <class Change>
+void each_value(Planes& image, Change change) {
+  uint8_t* values = image.plane(0);
+  for (size_t i = 0, size = image.size(); i < size; ++i) values[i] = change(values[i]);
+}
+
+// Leaves a grey image alone.
+template <class Change>
+void each_colour(Planes& image, Change change) {
+  if (image.channels == 1) return;
+  uint8_t *reds = image.plane(0), *greens = image.plane(1), *blues = image.plane(2);
+  size_t area = image.area();
+#pragma GCC ivdep
+  for (size_t i = 0; i < area; ++i) {
+    int red = reds[i], green = greens[i], blue = blues[i];
+    change(red, green, blue);
+    reds[i] = uint8_t(red), greens[i] = uint8_t(green), blues[i] = uint8_t(blue);
+  }
+}
+
+inline void blend_with(Planes& image, int base, float factor) {
+  each_value(image, [=](int value) { return blend(base, value, factor); });
+}
+
+inline void saturate(Planes& image, float factor) {
+  each_colour(image, [=](int& red, int& green, int& blue) {
+    int grey = grey_of(red, green, blue);
+    red = blend(grey, red, factor), green = blend(grey, green, factor), blue = blend(grey, blue, factor);
+  });
+}
+
+inline void make_grey(Planes& image) {
+  each_colour(image, [](int& red, int& green, int& blue) { red = grey_of(red, green, blue); });
+  image.channels = 1;
+}
+
+// Through 8-bit HSV. One step of hue is six levels, so the width of every float matters.
+inline void turn_hue(Planes& image, int turn) {
+  each_colour(image, [](int& red, int& green, int& blue) {
+    int value = std::max(red, std::max(green, blue)), spread = value - std::min(red, std::min(green, blue));
+    bool is_red = red == value, is_green = green == value;
+    int ahead = is_red ? blue : is_green ? red : green, behind = is_red ? green : is_green ? blue : red;
+    float divisor = float(std::max(spread, 1)), sector = is_red ? 0 : is_green ? 2 : 4;
+    float sixths = float(double(sector) + float(value - ahead) / divisor - float(value - behind) / divisor);
+    double turns = sixths * (1.0 / 6) + 1;
+    red = int(double(float(turns - int(turns))) * 255);
+    green = int(double(float(spread) / float(std::max(value, 1))) * 255);
+    blue = value;
+  });
+  each_colour(image, [=](int& red, int& green, int& blue) {
+    int position = ((red + turn) & 255) * 6, sector = position * 0x8081 >> 23, value = blue;
+    float within = float(position - sector * 255) / 255, saturation = float(green) / 255;
+    auto less = [&](double share) { return int(value * (1 - share) + 0.5); };
+    int least = less(saturation), falling = less(saturation * within), rising = less(saturation * (1.0 - within));
+    sector = sector == 6 ? 0 : sector;
+    int middle = sector & 1 ? falling : rising;
+    red = (sector == 0) | (sector == 5) ? value : (sector == 1) | (sector == 4) ? middle : least;
+    green = (sector == 1) | (sector == 2) ? value : (sector == 0) | (sector == 3) ? middle : least;
+    blue = (sector == 3) | (sector == 4) ? value : (sector == 2) | (sector == 5) ? middle : least;
+  });
+}
+
+inline int mean_grey(const Planes& image) {
+  const uint8_t *reds = image.plane(0), *greens = image.plane(1), *blues = image.plane(2);
+  uint64_t total = 0;
+  for (size_t i = 0; i < image.area(); ++i) total += uint32_t(grey_of(reds[i], greens[i], blues[i]));
+  return int(double(total) / double(image.area()) + 0.5);
+}
+
+using Table = std::array<uint8_t, 256>;
+
+inline void look_up(uint8_t* values, size_t size, const Table& table) {
+  for (size_t i = 0; i < size; ++i) values[i] = table[values[i]];
+}
+
+inline void autocontrast(uint8_t* values, size_t size) {
+  uint8_t low = 255, high = 0;
+  for (size_t i = 0; i < size; ++i) low = std::min(low, values[i]), high = std::max(high, values[i]);
+  if (high <= low) return;
+  double scale = 255.0 / (high - low);
+  Table table;
+  for (int level = 0; level < 256; ++level) table[level] = clip8(int(level * scale - low * scale));
+  look_up(values, size, table);
+}
+
+inline void equalize(uint8_t* values, size_t size) {
+  // Neighbours are often equal, and one counter would wait for itself.
+  uint32_t parts[4][256] = {};
+  for (size_t i = 0; i < size; ++i) ++parts[i % 4][values[i]];
+  auto count = [&](int level) { return size_t{parts[0][level]} + parts[1][level] + parts[2][level] + parts[3][level]; };
+  int high = 255;
+  while (count(high) == 0) --high;
+  size_t step = (size - count(high)) / 255, below = step / 2;
+  if (step == 0) return;
+  Table table;
+  for (int level = 0; level < 256; below += count(level++)) table[level] = uint8_t(std::min<size_t>(below / step, 255));
+  look_up(values, size, table);
+}
+
+}  // namespace prefetch::pixels
