@@ -15,17 +15,18 @@ def extension(name: str, *headers: str, libraries: tuple[str, ...] = (), flags: 
         [f"csrc/{name}_module.cpp"],
         depends=sorted(str(path) for pattern in headers for path in Path("csrc").glob(pattern)),
         libraries=list(libraries),
-        extra_compile_args=list(flags),
+        extra_compile_args=["-O3", *flags],
         cxx_std=17,
         optional=True,
     )
 
 
 extensions = [
-    extension("core", "mapping.h", "permutation.h", "ring.h", libraries=("dl", "pthread"), flags=("-O3", "-pthread")),
+    extension("core", "mapping.h", "permutation.h", "ring.h", libraries=("dl", "pthread"), flags=("-pthread",)),
     extension("jpeg", "jpeg*.h", libraries=("jpeg",)),
+    extension("scan", "scan*.h"),
+    # A fused multiply-add rounds once where Pillow rounds twice. Without traps, loops with choices vectorise.
+    extension("pixels", "pixels/*.h", flags=("-ffp-contract=off", "-fno-trapping-math")),
 ]
-if Path("csrc/scan_module.cpp").exists():
-    extensions.append(extension("scan", "scan*.h", flags=("-O3",)))
 
 setup(ext_modules=extensions)

@@ -17,6 +17,14 @@
 #error "window decoding needs libjpeg-turbo"
 #endif
 
+// This header shows where libjpeg keeps its entropy decoder. Without it, libjpeg's own does the work.
+#if __has_include(<jpegint.h>)
+#include <jpegint.h>
+
+#include "jpeg_huffman.h"
+#define PREFETCH_OWN_HUFFMAN
+#endif
+
 namespace prefetch::jpeg {
 
 struct Bytes {
@@ -134,6 +142,7 @@ class Decoder {
     JDIMENSION first = window.left - std::min(window.left, kMargin);
     JDIMENSION columns = std::min(width(), window.left + window.width + kMargin) - first;
     if (columns < width()) jpeg_crop_scanline(&info_, &first, &columns);
+    replace_entropy_decoder();
     if (window.top > 0) jpeg_skip_scanlines(&info_, window.top);
 
     constexpr uint32_t kRows = 16;
@@ -149,6 +158,26 @@ class Decoder {
     }
     return true;
   }
+
+#ifdef PREFETCH_OWN_HUFFMAN
+  void replace_entropy_decoder() {
+    huffman_.start(info_);
+    // libjpeg asks for every MCU in turn: with no blocks above the window, and with unused ones beside it.
+    info_.entropy->decode_mcu = [](j_decompress_ptr info, JBLOCKROW* blocks) -> boolean {
+      Decoder& self = *static_cast<Decoder*>(info->client_data);
+      uint32_t number = self.mcus_++, column = self.column_;
+      self.column_ = column + 1 == info->MCUs_per_row ? 0 : column + 1;
+      bool is_used = blocks && column >= info->master->first_iMCU_col && column <= info->master->last_iMCU_col;
+      if (is_used && !self.huffman_.decode(number, blocks)) longjmp(self.escape_, 1);
+      return TRUE;
+    };
+  }
+
+  HuffmanDecoder huffman_;
+  uint32_t mcus_ = 0, column_ = 0;
+#else
+  void replace_entropy_decoder() {}
+#endif
 
   jpeg_decompress_struct info_{};
   jpeg_error_mgr errors_{};

@@ -6,6 +6,9 @@
 
 #include "planes.h"
 
+// A loop that is not inlined into run_with_avx2() stays without AVX2.
+#define PREFETCH_INLINE __attribute__((always_inline)) inline
+
 namespace prefetch::pixels {
 
 inline int grey_of(int red, int green, int blue) {
@@ -20,14 +23,14 @@ inline uint8_t blend(int base, int value, float factor) {
 }
 
 template <class Change>
-void each_value(Planes& image, Change change) {
+PREFETCH_INLINE void each_value(Planes& image, Change change) {
   uint8_t* values = image.plane(0);
   for (size_t i = 0, size = image.size(); i < size; ++i) values[i] = change(values[i]);
 }
 
 // Leaves a grey image alone.
 template <class Change>
-void each_colour(Planes& image, Change change) {
+PREFETCH_INLINE void each_colour(Planes& image, Change change) {
   if (image.channels == 1) return;
   uint8_t *reds = image.plane(0), *greens = image.plane(1), *blues = image.plane(2);
   size_t area = image.area();
@@ -56,7 +59,7 @@ inline void make_grey(Planes& image) {
 }
 
 // Through 8-bit HSV. One step of hue is six levels, so the width of every float matters.
-inline void turn_hue(Planes& image, int turn) {
+PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
   each_colour(image, [](int& red, int& green, int& blue) {
     int value = std::max(red, std::max(green, blue)), spread = value - std::min(red, std::min(green, blue));
     bool is_red = red == value, is_green = green == value;
