@@ -58,17 +58,21 @@ inline void make_grey(Planes& image) {
   image.channels = 1;
 }
 
+// Compilers turn nested conditions back into branches.
+inline int pick(bool first, int one, int other) { return other ^ ((one ^ other) & -int(first)); }
+
 // Through 8-bit HSV. One step of hue is six levels, so the width of every float matters.
 PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
   each_colour(image, [](int& red, int& green, int& blue) {
     int value = std::max(red, std::max(green, blue)), spread = value - std::min(red, std::min(green, blue));
     bool is_red = red == value, is_green = green == value;
-    int ahead = is_red ? blue : is_green ? red : green, behind = is_red ? green : is_green ? blue : red;
-    float divisor = float(std::max(spread, 1)), sector = is_red ? 0 : is_green ? 2 : 4;
+    int ahead = pick(is_red, blue, pick(is_green, red, green)), behind = pick(is_red, green, pick(is_green, blue, red));
+    int sector = pick(is_red, 0, pick(is_green, 2, 4));
+    float divisor = float(spread + (spread == 0));
     float sixths = float(double(sector) + float(value - ahead) / divisor - float(value - behind) / divisor);
     double turns = sixths * (1.0 / 6) + 1;
     red = int(double(float(turns - int(turns))) * 255);
-    green = int(double(float(spread) / float(std::max(value, 1))) * 255);
+    green = int(double(float(spread) / float(value + (value == 0))) * 255);
     blue = value;
   });
   each_colour(image, [=](int& red, int& green, int& blue) {
@@ -76,11 +80,14 @@ PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
     float within = float(position - sector * 255) / 255, saturation = float(green) / 255;
     auto less = [&](double share) { return int(value * (1 - share) + 0.5); };
     int least = less(saturation), falling = less(saturation * within), rising = less(saturation * (1.0 - within));
-    sector = sector == 6 ? 0 : sector;
-    int middle = sector & 1 ? falling : rising;
-    red = (sector == 0) | (sector == 5) ? value : (sector == 1) | (sector == 4) ? middle : least;
-    green = (sector == 1) | (sector == 2) ? value : (sector == 0) | (sector == 3) ? middle : least;
-    blue = (sector == 3) | (sector == 4) ? value : (sector == 2) | (sector == 5) ? middle : least;
+    int middle = pick(sector & 1, falling, rising);
+    // A channel is greatest in the two sectors from `first`, and in between in the one on either side.
+    auto channel = [&](int first) {
+      int since = sector - first + 6;
+      since -= pick(since >= 6, 6, 0);
+      return pick(since < 2, value, pick((since == 2) | (since == 5), middle, least));
+    };
+    red = channel(5), green = channel(1), blue = channel(3);
   });
 }
 
