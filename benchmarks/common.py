@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import platform
+import sys
 import tempfile
 import time
 import warnings
@@ -16,36 +17,69 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from synthetic import write_photos
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-BATCH = 256
+TINY = "--tiny" in sys.argv  # Only to see that everything runs.
+BATCH, SIDE = (4, 32) if TINY else (256, 224)
 HAS_GPU = torch.cuda.is_available()
+IS_SIMULATED = HAS_GPU and torch.cuda.get_device_name() == "simulated GPU"
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
 CORES = len(os.sched_getaffinity(0))
+_waiting = [0.0]  # The CPU time spent on watching the workers, which is no loader's.
 
 for _noise in ("This DataLoader will create", "Synchronization debug mode", ".*Profiler clears", ".*has no workers"):
     warnings.filterwarnings("ignore", _noise)
 
 
-def run(parts: dict[str, Callable[[argparse.Namespace], None]], doc: str | None, *, data: bool = True) -> None:
-    """Runs the parts named on the command line, or all."""
+class Row(NamedTuple):
+    figure: str
+    of: str
+    measured: str
+    beside: str = ""
+    target: str = ""
+
+
+def print_row(row: Row) -> None:
+    if IS_SIMULATED:  # A simulated time is no speed.
+        row = row._replace(measured="ran", beside="")
+    print(f"| {' | '.join(row)} |", flush=True)
+
+
+@contextlib.contextmanager
+def parsed(parts: Iterable[str], doc: str | None, *, data: bool = True) -> Iterator[argparse.Namespace]:
+    """The command line. It also prints what machine this is."""
     parser = argparse.ArgumentParser(description=doc)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=3, help="the least time for one measurement")
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()), help="where files are saved")
+    parser.add_argument("--tiny", action="store_true", help="only see that it runs")
     if data:
-        parser.add_argument("--data", required=True, type=Path, help="an ImageFolder of JPEG photos")
+        parser.add_argument("--data", type=Path, help="an ImageFolder of JPEG photos; without it, some are made")
     arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"no part is called {', '.join(unknown)}; choose from {', '.join(parts)}")
+    if data and arguments.data and not arguments.data.is_dir():
+        parser.error(f"{arguments.data} is not a folder")
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
-    print(
-        f"# {torch.cuda.get_device_name() if HAS_GPU else 'no GPU'}; {CORES} cores of {cpu}; torch {torch.__version__}"
-    )
-    for name in arguments.parts or parts:
-        print(f"## {name}", flush=True)
-        parts[name](arguments)
+    gpu = torch.cuda.get_device_name() if HAS_GPU else "No GPU"
+    source = f"; photos from {arguments.data or 'synthetic.py'}" if data else ""
+    print(f"{gpu}; {CORES} cores of {cpu}; torch {torch.__version__}{source}.\n", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        if data and arguments.data is None:
+            arguments.data = write_photos(Path(scratch), *((8, 8) if TINY else ()))
+        yield arguments
+
+
+def run(parts: dict[str, Callable[[argparse.Namespace], None]], doc: str | None, *, data: bool = True) -> None:
+    """Runs the parts named on the command line, or all."""
+    with parsed(parts, doc, data=data) as arguments:
+        for name in arguments.parts or parts:
+            print(f"## {name}", flush=True)
+            parts[name](arguments)
 
 
 def needs_gpu(part: Callable[[argparse.Namespace], None]) -> Callable[[argparse.Namespace], None]:
@@ -53,18 +87,18 @@ def needs_gpu(part: Callable[[argparse.Namespace], None]) -> Callable[[argparse.
 
 
 def standard() -> transforms.Compose:
-    steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    steps = [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip()]
     return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
 def heavy(version: Any = transforms, to_tensor: Any = None) -> Any:
-    steps = [version.RandomResizedCrop(224), version.ColorJitter(0.4, 0.4, 0.4, 0.1), version.TrivialAugmentWide()]
+    steps = [version.RandomResizedCrop(SIDE), version.ColorJitter(0.4, 0.4, 0.4, 0.1), version.TrivialAugmentWide()]
     return version.Compose(
         [*steps, to_tensor or version.ToTensor(), version.Normalize(MEAN, STD), version.RandomErasing(0.1)]
     )
 
 
-def photos(root: Path, transform: Any, count: int = 400_000) -> ImageFolder:
+def photos(root: Path, transform: Any, count: int = 1600 * BATCH) -> ImageFolder:
     """The folder, with its files listed again and again."""
     dataset = ImageFolder(root, transform)
     dataset.samples = list(itertools.islice(itertools.cycle(dataset.samples), count))
@@ -103,6 +137,39 @@ def cpu_seconds() -> float:
     return total
 
 
+def wait_for_workers() -> None:
+    """Until they have made all that they were asked for."""
+    workers, quiet = psutil.Process().children(), 0
+    while quiet < 3:
+        time.sleep(0.003)
+        quiet = 0 if any(map(_is_working, workers)) else quiet + 1
+
+
+def _is_working(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return False
+
+
+def settled_cpu_seconds(*, own: bool) -> float:
+    """Of the workers, and with `own` of this process, once the read-ahead is full.
+
+    Between two such moments, as many batches are made as taken.
+    """
+
+    def total() -> float:
+        # A process's CPU clock counts nanoseconds, where /proc has hundredths of a second.
+        workers = sum(time.clock_gettime((~child.pid << 3) | 2) for child in psutil.Process().children())
+        return workers + (time.process_time() - time.thread_time() if own else 0)
+
+    started, before = time.thread_time(), -1.0
+    while abs(before - (before := total())) > 0.001:
+        wait_for_workers()
+        time.sleep(0.05)
+    _waiting[0] += time.thread_time() - started
+    return before + (time.thread_time() - _waiting[0] if own else 0)
+
+
 class Rate(NamedTuple):
     batches: float  # A second.
     cores: float  # In use meanwhile.
@@ -121,7 +188,7 @@ def rate(loader: Iterable[Any], seconds: float, step: Callable[[Any], Any] | Non
     take()
     take()
     count, cpu, started = 0, cpu_seconds(), now()
-    while time.perf_counter() - started < seconds:
+    while not count or (time.perf_counter() - started < seconds and not TINY):
         take()
         count += turn
     elapsed = now() - started

@@ -8,7 +8,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +16,69 @@ import numpy as np
 import peers
 import psutil
 import torch
-from common import BATCH, CORES, DEVICE, HAS_GPU, MEAN, STD, endless, needs_gpu, photos, rate, run, standard
-from torch.utils.data import DataLoader, TensorDataset
+from common import (
+    BATCH,
+    CORES,
+    DEVICE,
+    HAS_GPU,
+    IS_SIMULATED,
+    MEAN,
+    STD,
+    TINY,
+    Row,
+    endless,
+    photos,
+    rate,
+    run,
+    standard,
+)
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 from torchvision import datasets, transforms
 
 from prefetch import ArrayDataset, CudaPrefetcher, Generated
 from prefetch.monitor.meter import Meter
 
 
-def table(rows: int = 1_000_000) -> TensorDataset:
+def table(rows: int = 1000 if TINY else 1_000_000) -> TensorDataset:
     return TensorDataset(torch.randint(50_000, (rows, 5)), torch.randint(2, (rows,)))
 
 
-def _stock(dataset: Any, size: int, workers: int, seconds: float, device: torch.device) -> float:
-    loader = DataLoader(dataset, size, shuffle=True, num_workers=workers, pin_memory=device.type == "cuda")
+def _rows_a_second(loader: Any, size: int, seconds: float, device: torch.device) -> float:
     moved = ([part.to(device, non_blocking=True) for part in batch] for batch in endless(loader))
-    return rate(moved, seconds, turn=max(workers, 1)).batches * size
+    return rate(moved, seconds, turn=max(loader.num_workers, 1)).batches * size
+
+
+def _stock(dataset: TensorDataset, size: int, seconds: float, device: torch.device) -> dict[str, float]:
+    """The stock loader as it is usually set up, and as torch's documentation advises for tensors."""
+    pins = device.type == "cuda" and not IS_SIMULATED
+
+    def by_batch(data: TensorDataset, **settings: Any) -> DataLoader[Any]:
+        return DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), size, False), **settings)
+
+    counts = (0, CORES)
+    ways = {
+        "stock, a row at a time": [DataLoader(dataset, size, True, num_workers=n, pin_memory=pins) for n in counts],
+        "stock with a BatchSampler": [by_batch(dataset, num_workers=n, pin_memory=pins) for n in counts],
+    }
+    if device.type == "cuda":
+        ways["stock with a BatchSampler"].append(
+            by_batch(TensorDataset(*(part.to(device) for part in dataset.tensors)))
+        )
+    return {name: max(_rows_a_second(way, size, seconds, device) for way in some) for name, some in ways.items()}
 
 
 def _ours(dataset: Any, size: int, seconds: float, device: torch.device, **options: Any) -> float:
     with CudaPrefetcher(DataLoader(dataset, size, shuffle=True), device, seed=0, **options) as loader:
-        return rate(endless(loader), seconds, turn=512).batches * size
+        return rate(endless(loader), seconds, turn=2 if TINY else 512).batches * size
 
 
 def rows(arguments: argparse.Namespace) -> None:
     """A million rows of five int64 and a label, batch 1,024, shuffled, on the CPU."""
     dataset, cpu = table(), torch.device("cpu")
     ours = _ours(dataset, 1024, arguments.seconds, cpu)
-    stock = max(_stock(dataset, 1024, workers, arguments.seconds, cpu) for workers in (0, CORES))
-    print(f"ours {ours:,.0f} rows/s; stock at its best {stock:,.0f}; {ours / stock:.0f}x")
+    print(f"ours: {ours:,.0f} rows/s")
+    for name, theirs in _stock(dataset, 1024, arguments.seconds, cpu).items():
+        print(f"{name}, at its best: {theirs:,.0f} rows/s; ours is {ours / theirs:.1f}x")
 
 
 def billion(arguments: argparse.Namespace) -> None:
@@ -61,14 +95,14 @@ def billion(arguments: argparse.Namespace) -> None:
         print(f"first batch after {first:.3f} s; {grown / 1e6:.1f} MB beyond the file's pages after 100 more")
 
 
-def resident(arguments: argparse.Namespace) -> None:
-    dataset, large = table(), table(20_000_000)
-    for size in (32, 256, 4096):
-        ours = _ours(large, size, 0.5, DEVICE, cache="device")
-        stock = max((_stock(dataset, size, workers, 0.7, DEVICE), workers) for workers in (0, 4, CORES))
-        print(
-            f"batch {size}: ours {ours:,.0f} rows/s; stock {stock[0]:,.0f} ({stock[1]} workers); {ours / stock[0]:.0f}x"
-        )
+def resident(arguments: argparse.Namespace) -> Iterator[Row]:
+    """A part of gpu.py."""
+    dataset = table()
+    for size in (32,) if TINY else (32, 256, 4096):
+        title, ours = f"Rows on the GPU, batch {size}", _ours(dataset, size, 0.5, DEVICE, cache="device")
+        yield Row(title, "ours", f"{ours:,.0f} rows/s")
+        for name, theirs in _stock(dataset, size, 0.5, DEVICE).items():
+            yield Row(title, name, f"{theirs:,.0f} rows/s", f"ours is {ours / theirs:.1f}x")
 
 
 def generated(arguments: argparse.Namespace) -> None:
@@ -84,20 +118,24 @@ def _after_first_epoch(loader: CudaPrefetcher, size: int, seconds: float) -> flo
         return rate(endless(loader), seconds, turn=len(loader)).batches * size
 
 
-def cached(arguments: argparse.Namespace) -> None:
-    dataset, workers = photos(arguments.data, standard(), 50 * BATCH), max(1, CORES - 2)
-    for where in ("device", "host"):
+def cached(arguments: argparse.Namespace) -> Iterator[Row]:
+    """A part of gpu.py."""
+    workers, count = max(1, CORES - 2), 32 if TINY else 50_000
+    dataset = photos(arguments.data, standard(), (2 if TINY else min(50, 8 * workers)) * BATCH)
+    for where, target in (("device", "200,000"), ("host", "60,000")):
         loader = CudaPrefetcher(peers.data_loader(dataset, workers), seed=0, cache=where)
-        print(f"photos to 224 x 224 from the {where}: {_after_first_epoch(loader, BATCH, 1):,.0f} images/s")
+        measured = f"{_after_first_epoch(loader, BATCH, 1):,.0f} images/s"
+        yield Row("Cached photos, standard recipe", f"ours, cache={where}", measured, target=target)
     small = datasets.CIFAR10.__new__(datasets.CIFAR10)
-    small.data, small.targets = np.random.randint(0, 256, (50_000, 32, 32, 3), np.uint8), [0] * 50_000
+    small.data, small.targets = np.random.randint(0, 256, (count, 32, 32, 3), np.uint8), [0] * count
     steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     small.transform, small.target_transform = transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]), None
-    for size in (256, 2048):
+    for size in (8,) if TINY else (256, 2048):
         loader = CudaPrefetcher(
             DataLoader(small, size, True, num_workers=min(8, CORES), drop_last=True), seed=0, cache="device"
         )
-        print(f"32 x 32 with pad, crop and flip, batch {size}: {_after_first_epoch(loader, size, 1):,.0f} images/s")
+        measured = f"{_after_first_epoch(loader, size, 1):,.0f} images/s"
+        yield Row(f"Cached 32 x 32 images, batch {size}", "ours, cache=device", measured, target="2 million")
 
 
 def _counting_share(loader: Iterable[Any], count: int) -> float:
@@ -129,5 +167,4 @@ def counters(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    on_gpu = {"resident": needs_gpu(resident), "cached": needs_gpu(cached)}
-    run({"rows": rows, "billion": billion, "generated": generated, "counters": counters, **on_gpu}, __doc__)
+    run({"rows": rows, "billion": billion, "generated": generated, "counters": counters}, __doc__)

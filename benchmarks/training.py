@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torchvision
-from common import BATCH, rate
+from common import BATCH, SIDE, TINY, rate
 
 LAYOUT = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
 
@@ -17,7 +17,11 @@ LAYOUT = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
 @functools.cache
 def step_and_ceiling(name: str) -> tuple[Callable[[Any], None], float]:
     torch.backends.cudnn.benchmark = True
-    model = torchvision.models.get_model(name).to("cuda", memory_format=torch.channels_last)
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 9, SIDE), nn.Flatten()) if TINY else torchvision.models.get_model(name)
+    model.to("cuda", memory_format=torch.channels_last)
+    if TINY:  # The simulated GPU has no autocast.
+        model.bfloat16()
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
 
     def step(batch: Any) -> None:
@@ -27,5 +31,5 @@ def step_and_ceiling(name: str) -> tuple[Callable[[Any], None], float]:
         loss.backward()
         optimizer.step()
 
-    batch = torch.randn(BATCH, 3, 224, 224, device="cuda").to(**LAYOUT), torch.randint(9, (BATCH,), device="cuda")
+    batch = torch.randn(BATCH, 3, SIDE, SIDE, device="cuda").to(**LAYOUT), torch.randint(9, (BATCH,), device="cuda")
     return step, rate(itertools.repeat(batch), 1.5, step, turn=3).batches

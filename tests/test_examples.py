@@ -1,12 +1,24 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def on_a_gpu(*command):
+    """Runs a script on the real GPU, or else on the simulated one."""
+    launcher = [] if torch.cuda.is_available() else ["-m", "simulated_gpu"]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-W", "error:cuda-prefetch: Triton", *launcher, *command]
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def figures(word, *command):
@@ -36,3 +48,18 @@ def test_the_embedding_model_learns():
 
 def test_the_generated_function_is_fitted():
     assert figures("loss", "generated_data.py")[-1] < 0.7  # The targets' variance is 3.5.
+
+
+def test_the_classifier_takes_the_cuda_path(folder):
+    printed = on_a_gpu(EXAMPLES / "train_classifier.py", "--data", folder, "--epochs", "1", "--workers", "1")
+    assert "Triton" in printed
+    assert "validation" in printed
+
+
+def test_the_gpu_benchmark_prints_one_table_with_the_headline_first():
+    lines = on_a_gpu(EXAMPLES.parent / "benchmarks" / "gpu.py", "--tiny").splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")][2:]
+    assert {len(row) for row in rows} == {5}
+    assert list(dict.fromkeys(row[0].split()[0] for row in rows))[:3] == ["Loader", "Training", "next()"]
+    assert {"ours", "stock", "timm", "ours, cache=device"} <= {row[1] for row in rows}
+    assert torch.cuda.is_available() or {row[2] for row in rows} == {"ran"}
