@@ -22,7 +22,7 @@ def write_photos(root: Path, count: int = 200, shrink: int = 1) -> Path:
     draws = np.random.default_rng(0)
     for number in range(count):
         width, height = (side // shrink for side in _SIZES[number % len(_SIZES)])
-        light = 120 + 50 * _detail(draws, width, height, draws.uniform(1.4, 1.9))
+        light = 120 + 50 * _detail(draws, width, height, draws.uniform(1.55, 2.05))
         colours = [128 + 14 * _detail(draws, width, height, 2.0) for _ in range(2)]
         image = Image.fromarray(np.stack([light, *colours], -1).clip(0, 255).astype(np.uint8))
         path = root / f"class{number % 2}" / f"{number:04}.jpg"
