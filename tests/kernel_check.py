@@ -16,12 +16,12 @@ from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher, _core
 from prefetch.epochs import permutation_kernel
-from prefetch.images import kernels
-from prefetch.images.backends import execute
+from prefetch.images.backends import choice
+from prefetch.images.backends.reference import ReferenceBackend
+from prefetch.images.backends.triton import TritonBackend
 
 SIZES = ((33, 38), (33, 38))
 NOT_FOR_TENSORS = ("rotate-bicubic",)
-run_reference = execute.run_reference
 
 
 def loaders():
@@ -48,12 +48,12 @@ def images_of(dataset, options):
 
 
 def use_kernels():
-    execute.run_reference = lambda launch, memory, batch: kernels.run(launch, *memory[:3], batch)
+    choice.backend_for = lambda device: TritonBackend()
 
 
 def interpret():
     for name, dataset, options in loaders():
-        execute.run_reference = run_reference
+        choice.backend_for = lambda device: ReferenceBackend()
         want = images_of(dataset, options)
         use_kernels()
         got = images_of(dataset, options)
@@ -97,7 +97,17 @@ def compile_all():
         images_of(dataset, options)
     permutation_kernel.permuted_on(torch.device("cpu"), 0, 1, 10, 100, 2**62)
     modules = {key[0].rpartition(".")[2] for key in built}
-    assert modules == {*kernels.TILED, "tone", "erase", "resample", "permutation_kernel"}, modules
+    assert modules == {
+        "blur",
+        "colour",
+        "sharpen",
+        "homography",
+        "weights",
+        "tone",
+        "erase",
+        "resample",
+        "permutation_kernel",
+    }, modules
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import torch
 from helpers import Pictures, both_ways
 from torchvision import transforms
 
-from prefetch.images.backends import execute
+from prefetch.images.backends import choice
+from prefetch.images.backends.triton import TritonBackend
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -21,12 +22,12 @@ def test_kernels_without_a_gpu(check):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_twins_take_over_where_triton_cannot_compile(monkeypatch, device):
+def test_the_references_take_over_where_triton_cannot_compile(monkeypatch, device):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(execute, "_run_kernel", fail)
-    monkeypatch.setattr(execute.Executor, "__init__", lambda self, device: setattr(self, "name", "Triton"))
+    monkeypatch.setattr(TritonBackend, "launch", fail)
+    monkeypatch.setattr(choice, "backend_for", lambda device: choice.WithFallback(TritonBackend()))
     steps = [transforms.RandomResizedCrop(20), transforms.ColorJitter(0.4, 0.4, 0.4, 0.1), transforms.RandAugment(4)]
     with pytest.warns(UserWarning, match="C compiler") as caught:
         got, want, plan = both_ways(Pictures(transforms.Compose([*steps, transforms.ToTensor()]), repeat=6), device)

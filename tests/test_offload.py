@@ -244,7 +244,7 @@ def test_views_of_one_image_are_decoded_once_and_sent_once(folder, own_files, de
     monkeypatch.setattr(Writer, "allocate", lambda self, size: sizes.append(size) or allocate(self, size))
     assert not offloaded(dataset, device).on_cpu
     pixels = sum(3 * Image.open(path).height * Image.open(path).width for path, _ in dataset.samples)
-    assert pixels * 0.7 < sum(size for size in sizes if size > 4000) <= pixels
+    assert pixels * 0.7 < sum(size for size in sizes if size > 8000) <= pixels
 
 
 def test_an_image_that_changes_after_its_transform_is_not_confused():
@@ -325,7 +325,6 @@ def test_a_batch_may_mix_deferred_and_computed_images(odd, device):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (v1.Resize((9, 9), v1.InterpolationMode.LANCZOS), "no kernel for lanczos"),
         (v1.Compose([v1.Pad(-2), v1.CenterCrop(9)]), "negative"),
         (v1.Compose([v1.CenterCrop(9), v1.Pad(12, padding_mode="reflect")]), "mirrors more"),
         (v1.Compose([v1.CenterCrop(9), v1.AugMix()]), "AugMix is not a transform that the device knows"),
@@ -337,12 +336,11 @@ def test_what_no_kernel_does_stays_on_the_cpu_with_its_reason(step, reason):
 
 def test_offload_true_says_why_nothing_can_move():
     refused(
-        Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor(), v1.ColorJitter(0.4)])),
-        "ColorJitter works on float pixels",
+        Pictures(v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ColorJitter(0.4)])),
+        "ColorJitter works on pixels that are neither",
     )
     refused(Pictures(v1.Compose([v1.ToTensor(), v1.Resize((9, 9), antialias=False)])), "antialias off")
     refused(Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor()]), mode="RGBA"), "mode RGBA")
-    refused(Pictures(standard()), "not stacked", collate_fn=list)
     refused(TensorDataset(torch.ones(4)), "no torchvision Compose")
 
 

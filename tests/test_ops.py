@@ -1,6 +1,7 @@
 """Each op against torchvision, on the same draws."""
 
 import pytest
+import simulated_gpu
 import torch
 from helpers import MEAN, STD, Pictures, both_ways, difference
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
-from prefetch.images.backends import execute
+from prefetch.images.backends.reference import ReferenceBackend
 
 versions = pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 
@@ -60,7 +61,7 @@ def test_erasing_is_exact_before_or_after_normalize(name, version, erase_first, 
 
 
 def test_hue_matches_pillow_on_a_dense_sample_of_all_colours(device):
-    steps = torch.arange(0, 256, 1 if device == "cuda" else 5, dtype=torch.uint8)
+    steps = torch.arange(0, 256, 1 if device == "cuda" and not simulated_gpu.gpu.is_on else 5, dtype=torch.uint8)
     colours = torch.cartesian_prod(steps, steps, steps).T.reshape(3, len(steps) ** 2 // 4, -1)
     dataset = Pictures(v1.Compose([v1.ColorJitter(hue=0.5), v1.PILToTensor()]), ())
     dataset.images = [v1.functional.to_pil_image(colours)] * 2
@@ -113,7 +114,9 @@ def test_launches_do_not_grow_with_the_batch(monkeypatch):
     counts = []
     for batch_size in (256, 1024):
         launches = []
-        monkeypatch.setattr(execute, "run_reference", lambda launch, *_, seen=launches: seen.append(launch.op))
+        monkeypatch.setattr(
+            ReferenceBackend, "launch", lambda _, launch, /, *rest, seen=launches: seen.append(launch.op)
+        )
         torch.manual_seed(0)
         dataset = Pictures(recipe, [(9, 9)], repeat=1)
         dataset.images *= batch_size

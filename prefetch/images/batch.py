@@ -6,18 +6,35 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torchvision import tv_tensors
+
+
+def _kind(leaf: Any) -> type:
+    """The class of a tensor, or of the one that a leaf of a packed batch will become."""
+    if isinstance(leaf, torch.Tensor):
+        return type(leaf)
+    extras = getattr(leaf, "extras", None)
+    return extras[0] if extras else getattr(leaf, "kind", torch.Tensor)
 
 
 def image_places(leaves: list[Any]) -> list[int]:
-    """The first tensor that looks like a batch of images, and any others of its dtype and channels."""
-    alike = [
-        (at, (leaf.shape[1], leaf.dtype))
+    """The tensors that are batches of images, and not the masks, depth maps or heat maps that travel with them.
+
+    Of those that could be, colour wins over one channel, then float over uint8, then what torchvision marks as an
+    image. Others of the winner's dtype and channels are further views.
+    """
+    ranked = [
+        (at, (leaf.shape[1], leaf.dtype.is_floating_point, issubclass(_kind(leaf), tv_tensors.Image)), leaf.dtype)
         for at, leaf in enumerate(leaves)
         if len(leaf.shape) == 4
         and leaf.shape[1] in (1, 3)
         and (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8)
+        and not issubclass(_kind(leaf), tv_tensors.Mask)
     ]
-    return [at for at, kind in alike if kind == alike[0][1]]
+    if not ranked:
+        return []
+    best = max(ranked, key=lambda entry: entry[1])
+    return [entry[0] for entry in ranked if entry[1:] == best[1:]]
 
 
 def restyled(images: torch.Tensor, dtype: torch.dtype | None, layout: torch.memory_format | None) -> torch.Tensor:

@@ -1,34 +1,89 @@
-"""ToTensor, dtype changes and Normalize, as a table of what each of the 256 levels becomes.
+"""ToTensor, Normalize, casts and any other elementwise function, as a table of what each of the 256 levels becomes.
 
-The table is made by running torchvision's own functions on a ramp, so its values are theirs to the bit.
+The table is made by running the function itself on a ramp, so its values are the stock ones to the bit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
 import torch
 
 # A recipe has a few tables. One that changes its mean for every sample must not fill the memory.
 _MOST_REMEMBERED = 64
 
+_NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16, torch.float32)
+DTYPES = (*_NARROW, torch.int32, torch.int64, torch.float64)
+LARGEST_INTEGER = 1 << 53  # That a float64 holds.
+
+
+def carrier(dtype: torch.dtype) -> torch.dtype:
+    """The float that carries values of this dtype to the device without loss."""
+    return torch.float32 if dtype in _NARROW else torch.float64
+
 
 class Levels:
-    def __init__(self, table: torch.Tensor) -> None:
+    def __init__(self, table: torch.Tensor, used: int = 256) -> None:
         self.table = table  # channels x 1 x 256
         self.dtype = table.dtype
-        self.values = table.float().numpy().ravel()
+        self.used = used  # No pixel has a level from here on, as in a mask's palette.
         self._next: dict[Hashable, Levels] = {}
 
-    def then(self, key: Hashable, function: Callable[[torch.Tensor], torch.Tensor]) -> Levels:
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        return self.table.to(carrier(self.dtype)).numpy().ravel()
+
+    @functools.cached_property
+    def _rows(self) -> np.ndarray:
+        return self.values.reshape(-1, 256).astype(np.float64)
+
+    @functools.cached_property
+    def steepest(self) -> float:
+        """The most that one level changes the output."""
+        return float(np.abs(np.diff(self._rows)).max())
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether mixing levels comes to the same as mixing their values."""
+        if not self.dtype.is_floating_point or not np.isfinite(self._rows).all():
+            return False
+        line = np.linspace(self._rows[:, 0], self._rows[:, -1], 256, axis=1)
+        return bool(np.abs(self._rows - line).max() <= 4 * torch.finfo(self.dtype).eps * np.abs(line).max())
+
+    @functools.cached_property
+    def is_unit(self) -> bool:
+        """Whether this is ToTensor's table, give or take the last bit."""
+        return self.dtype.is_floating_point and bool(np.abs(self._rows * 255 - np.arange(256)).max() < 1e-3)
+
+    def then(self, key: Hashable | None, function: Callable[[torch.Tensor], torch.Tensor]) -> Levels:
+        """The levels after `function`. Calls with equal keys, but for None, must have equal functions."""
         levels = self._next.get(key)
         if levels is None:
-            table = function(self.table.clone())
-            unchanged = table.dtype == self.dtype and torch.equal(table, self.table)
-            if len(self._next) >= _MOST_REMEMBERED:
-                self._next.clear()
-            levels = self._next[key] = self if unchanged else Levels(table)
+            table = function(self.table.clone()).as_subclass(torch.Tensor)
+            same = (old for old in (self, *RAW.values()) if table.dtype == old.dtype and torch.equal(table, old.table))
+            levels = next(same, None) or Levels(table, self.used)
+            if key is not None:
+                if len(self._next) >= _MOST_REMEMBERED:
+                    self._next.clear()
+                self._next[key] = levels
         return levels
+
+    def with_values(self, values: Sequence[float]) -> tuple[Levels, tuple[int, ...]] | None:
+        """For each channel a level that gives its value, in these levels or in a longer palette."""
+        matches = self._rows[:, : self.used] == np.array(values)[:, None]
+        if matches.any(1).all():
+            return self, tuple(matches.argmax(1).tolist())
+        if self.used == 256:
+            return None
+        table = self.table.clone()
+        table[:, 0, self.used] = torch.tensor(values, dtype=torch.float64, device="cpu")
+        return Levels(table, self.used + 1), (self.used,) * len(values)
+
+    def look_up(self, image: torch.Tensor) -> torch.Tensor:
+        """The values of a uint8 image of channels x height x width."""
+        return self.table[:, 0].gather(1, image.flatten(1).long()).view(image.shape)
 
 
 with torch.inference_mode(False):

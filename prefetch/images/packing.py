@@ -2,47 +2,74 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ..monitor.stats import BatchStats
-from .pixels import Sink, Upload
-from .program import Program, compile_batch, place_sources
-from .record.stand_ins import Deferred, DeferredBatch
+from ..monitor.stats import DEVICE, BatchStats
+from . import self_check
+from .batch import image_places
+from .program import Output, Program, compile_program
+from .record.stand_ins import Deferred
+from .recorded import RecordedTensor
 from .setup import ImageSetup
+from .sink import DeviceJob, Sink, Slot
 
-_NOT_STACKED = "the images are not stacked into a batch; use torch.stack or default_collate in collate_fn"
-
-
-class Output(NamedTuple):
-    """Takes the place of a tensor that the batch's ImageWork will make."""
-
-    number: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+__all__ = ["ImageWork", "Output", "pack_images"]
 
 
 class ImageWork(NamedTuple):
     """What is left for an ImageRunner to do. The transport carries it without looking inside."""
 
-    programs: list[Program]
+    jobs: list[DeviceJob]
+    program: Program
     scratch: int
-    uploads: list[Upload]
+    samples: list[self_check.Sample]
+    uploads: list[Any]
+
+
+def _recorded_tensor(tensor: Any) -> RecordedTensor | None:
+    if hasattr(type(tensor), "recorded_tensor"):
+        return tensor.recorded_tensor()
+    if type(tensor).__name__ != "DeferredBatch" or tensor.value is not None:
+        return None
+    mixes = tuple(mix for _, mix in tensor.mixes)
+    rows = tensor.compile or tensor.rows
+    return RecordedTensor(tuple(tensor.shape), tensor.dtype, rows, mixes, names=tuple(mix[0] for mix in mixes))
 
 
 def pack_images(
-    tensors: list[torch.Tensor], sink: Sink, stats: BatchStats, setup: ImageSetup
+    tensors: list[torch.Tensor], slot: Slot, stats: BatchStats, setup: ImageSetup
 ) -> tuple[list[torch.Tensor | Output], ImageWork | None]:
     """The same list with each stand-in replaced by an Output or by a real tensor."""
-    batches = [tensor for tensor in tensors if type(tensor) is DeferredBatch and tensor.value is None]
-    places = place_sources(batches, sink) if batches else {}
-    leaves: list[torch.Tensor | Output] = []
-    programs: list[Program] = []
-    for tensor in tensors:
-        if any(tensor is batch for batch in batches):
-            leaves.append(Output(len(programs), tuple(tensor.shape), tensor.dtype))
-            programs.append(compile_batch(tensor, places, sink, stats))  # type: ignore[arg-type]
-        else:
-            leaves.append(tensor.compute(_NOT_STACKED) if isinstance(tensor, Deferred) else tensor)
-    return leaves, ImageWork(programs, sink.scratch, sink.uploads) if programs else None
+    leaves: list[Any] = list(tensors)
+    waiting: dict[int, RecordedTensor] = {}
+    for at, tensor in enumerate(tensors):
+        if isinstance(tensor, Deferred):
+            recorded = _recorded_tensor(tensor)
+            if recorded is None:
+                leaves[at] = tensor.compute()
+            else:
+                leaves[at] = waiting[at] = recorded
+    backend = getattr(setup, "worker_backend", lambda: None)() if waiting else None
+    if backend is not None:
+        restyled = [] if setup.has_batch_transform else image_places(leaves)
+        made = backend.make(list(waiting.values()), slot, stats, [at in restyled for at in waiting])
+        for at, real in zip(list(waiting), made):
+            if real is not None:
+                leaves[at] = real
+                del waiting[at]
+    if not waiting:
+        return leaves, None
+
+    for number, (at, recorded) in enumerate(waiting.items()):
+        leaves[at] = Output(number, recorded.shape, recorded.dtype, recorded.kind)
+    outputs = list(waiting.values())
+    for names in dict.fromkeys(part.names for tensor in outputs for part in (*tensor.images, tensor)):
+        for name in names:
+            stats.place(name, DEVICE)
+    sink = Sink(slot)
+    program = compile_program(outputs, sink)
+    samples = self_check.samples_of(outputs, sink, setup)
+    jobs = sink.seal()
+    return leaves, ImageWork(jobs, program, sink.scratch, samples, sink.uploads)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+
+from .sink import Sink
 
 # The three kinds of device memory that a kernel can read pixels from.
 PACKED, SCRATCH, CACHE = range(3)
+
+_WORTH_FREEING = 1 << 20  # Bytes an image. Less is not worth a copy.
 
 
 class Window(NamedTuple):
@@ -61,25 +66,14 @@ class Upload(NamedTuple):
     cache_offset: int
 
 
-class Sink(Protocol):
-    """A batch under construction."""
-
-    uploads: list[Upload]
-    scratch: int
-
-    def allocate(self, size: int) -> tuple[int, np.ndarray]: ...
-
-    def allocate_scratch(self, size: int) -> int: ...
-
-
 class Pixels:
     """An image of one or three uint8 channels that never changes."""
 
     height: int
     width: int
     channels: int
-    on_device = False
-    shrinks = False  # Whether shrink() does anything.
+    on_device = False  # Whether place() sends no pixels, so that a large window costs the ring nothing.
+    held = 0  # The bytes of decoded pixels that only this object keeps alive.
 
     @property
     def whole(self) -> Window:
@@ -109,8 +103,9 @@ class Pixels:
         memory.reshape(pixels.shape)[:] = pixels
         return interleaved(PACKED, offset, window, self.channels)
 
-    def shrink(self, window: Window) -> None:
-        """The sample is finished, and nothing outside the window will be read."""
+    def part(self, window: Window) -> Pixels:
+        """The same image, for a reader that stays within the window. It may hold less memory."""
+        return self
 
 
 def to_pil(pixels: np.ndarray) -> Image.Image:
@@ -126,31 +121,45 @@ def from_pil(image: Image.Image, window: Window) -> np.ndarray:
 class PixelsInMemory(Pixels):
     """Pixels in memory, which nobody else will write to."""
 
-    shrinks = True
-
     def __init__(self, pixels: np.ndarray | Image.Image) -> None:
         if isinstance(pixels, Image.Image):
             self.height, self.width, self.channels = pixels.height, pixels.width, len(pixels.mode)
         else:
             self.height, self.width, self.channels = pixels.shape
+        self.held = self.height * self.width * self.channels
         self._pixels = pixels
-        self._top = self._left = 0
 
     def read(self, window: Window) -> np.ndarray:
-        if isinstance(self._pixels, Image.Image):
-            return from_pil(self._pixels, window)
-        top, left = window.top - self._top, window.left - self._left
+        return from_pil(self._pixels, window) if isinstance(self._pixels, Image.Image) else window.of(self._pixels)
+
+    def open(self, window: Window) -> Image.Image:
+        return self._pixels.copy() if isinstance(self._pixels, Image.Image) else super().open(self.whole)
+
+    def part(self, window: Window) -> Pixels:
+        if self.held - window.height * window.width * self.channels < _WORTH_FREEING:
+            return self
+        pixels = self.read(window)
+        return Part(
+            self.height, self.width, window, pixels if isinstance(self._pixels, Image.Image) else pixels.copy("K")
+        )
+
+
+class Part(Pixels):
+    """An image of which only one window is known."""
+
+    def __init__(self, height: int, width: int, window: Window, pixels: np.ndarray) -> None:
+        self.height, self.width, self.channels = height, width, pixels.shape[2]
+        self.held = pixels.size
+        self._window = window
+        self._pixels = pixels
+
+    def read(self, window: Window) -> np.ndarray:
+        assert window.union(self._window) == self._window
+        top, left = window.top - self._window.top, window.left - self._window.left
         return self._pixels[top : top + window.height, left : left + window.width]
 
-    def shrink(self, window: Window) -> None:
-        if isinstance(self._pixels, Image.Image):
-            self._pixels = self.read(window)
-        elif window != self.whole:
-            self._pixels = self.read(window).copy(order="K")
-        self._top, self._left = window.top, window.left
 
-
-def snapshot(image: Any) -> Pixels:
+def snapshot(image: Image.Image | torch.Tensor) -> Pixels:
     """A copy of a PIL image, or of a uint8 tensor of channels x height x width."""
     if isinstance(image, Image.Image):
         return PixelsInMemory(image.copy())

@@ -1,121 +1,160 @@
-"""Turns a batch of recorded images into a few launches, each with a table of one row per image.
+"""Turns all of a batch's recorded tensors into a few launches, each with a table of one row per image.
 
-Images advance in rounds: in round n every image takes its n-th step, with one launch for each op
-that occurs in the round. The launches are bounded by the recipe, whatever the batch size. Between
-steps an image is in scratch memory, at four bytes a pixel (red, green, blue, unused); a grey image
-has three equal channels there.
+Images advance in rounds: in round n every image takes its n-th step, with one launch for each op that occurs in the
+round. Tensors of one kind share a buffer, which one more launch fills. So the launches are bounded by the recipe,
+whatever the batch's size, and whether or not its images are stacked.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..monitor.stats import DEVICE, BatchStats
+from .backends.protocol import Launch
 from .levels import Levels
-from .ops import erase, resample
-from .pixels import SCRATCH, Pixels, Placed, Sink, Window
-from .record.stand_ins import DeferredBatch
-from .recorded import RecordedImage
+from .ops import OPS, erase, resample
+from .oversized import shrunk
+from .pixels import SCRATCH, Placed
+from .recorded import Bulk, RecordedImage, RecordedTensor, windows_of
+from .sink import Sink
 from .view import View
 
-# A row of any op but resample and erase: these, then the step's own parameters.
-SOURCE, TARGET, HEIGHT, WIDTH, SOURCE_HEIGHT, SOURCE_WIDTH, PARAMETERS = range(7)
+_ALIGNMENT = 256  # Of each tensor in its buffer, in elements. Compiled models expect aligned inputs.
 
-_LAST_ROUND = 1 << 30
+# Rows by the round in which they run, and their op.
+Tables = defaultdict[tuple[int, str], list[Sequence[float]]]
 
 
-class Launch(NamedTuple):
-    op: str  # A name in ops/, or "finish" for the resample that writes the batch.
-    table: int  # The offset of `rows` x `columns` float64 values.
-    rows: int
-    columns: int
-    pixels: int  # The most that one row writes.
-    side: int = 0  # For resample: the longest output side, and the most taps.
-    taps: int = 0
+class Output(NamedTuple):
+    """Takes the place of a tensor that the batch's program will make."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    kind: type[torch.Tensor] = torch.Tensor
+
+
+class Member(NamedTuple):
+    """One tensor in a buffer."""
+
+    output: Output
+    offset: int  # In elements.
+    mixes: tuple[tuple[Any, ...], ...]
+
+
+class Buffer(NamedTuple):
+    dtype: torch.dtype
+    size: int
+    image_channels: int
+    channels_last: bool
+    members: list[Member]
+    launches: list[Launch]
+    computed: list[tuple[tuple[int, int, int], int]]  # Images made on the CPU: (offset, height, width), packed offset.
 
 
 class Program(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    launches: list[Launch]
-    computed: tuple[tuple[int, int], ...] = ()  # Images made on the CPU: (place in the batch, offset).
-    mixes: tuple[tuple[Any, ...], ...] = ()
+    launches: list[Launch]  # Those that write scratch memory.
+    buffers: list[Buffer]
 
 
-def put(sink: Sink, values: np.ndarray) -> int:
-    offset, memory = sink.allocate(values.nbytes)
-    memory.view(values.dtype).reshape(values.shape)[:] = values
-    return offset
+def row_shape(tensor: RecordedTensor) -> tuple[int, int, int]:
+    if isinstance(tensor.rows, Bulk):
+        return tensor.shape[-3:]  # type: ignore[return-value]
+    row = tensor.rows[0]
+    channels = row.channels if isinstance(row, RecordedImage) else row.numel() // math.prod(tensor.shape[-2:])
+    return channels, tensor.shape[-2], tensor.shape[-1]
 
 
-def launch_of(op: str, rows: Any, sink: Sink) -> Launch:
-    table = np.asarray(rows, dtype=np.float64)
-    side = taps = 0
-    if op in ("resample", "finish"):
-        axes = table[:, resample.ROWS_AT :].reshape(len(table), 2, -1)
-        sizes = axes[..., resample.SIZE]
-        side, taps = int(sizes.max()), int(axes[..., resample.TAPS].max())
-    else:
-        sizes = table[:, [erase.HEIGHT, erase.WIDTH] if op == "erase" else [HEIGHT, WIDTH]]
-    return Launch(op, put(sink, table), len(table), table.shape[1], int(sizes.prod(axis=1).max()), side, taps)
+def compile_program(tensors: Sequence[RecordedTensor], sink: Sink) -> Program:
+    """Output n of the program is the n-th tensor."""
+    compiler = _Compiler([image for tensor in tensors for image in tensor.images], sink)
+    alike: dict[tuple[Any, ...], list[tuple[int, RecordedTensor]]] = defaultdict(list)
+    for number, tensor in enumerate(tensors):
+        # dtype= and memory_format= then apply to all of a buffer or to none of it.
+        style = (tensor.dtype, row_shape(tensor)[0], tensor.channels_last, len(tensor.shape), tensor.kind)
+        alike[style].append((number, tensor))
+    buffers = [compiler.buffer(members) for members in alike.values()]
+    return Program(compiler.launches(compiler.rounds), buffers)
 
 
-def place_sources(batches: list[DeferredBatch], sink: Sink) -> dict[Any, Placed]:
-    """Send each source once, however many views read it."""
-    windows: dict[Pixels, Window] = {}
-    for batch in batches:
-        for recorded in batch.recorded_images():
-            source, window = recorded.source(), recorded.first_view.window()
-            windows[source] = window.union(windows[source]) if source in windows else window
-    return {source: source.place(window, sink) for source, window in windows.items()}
+class _Compiler:
+    def __init__(self, images: list[RecordedImage], sink: Sink) -> None:
+        self._sink = sink
+        self._levels: dict[Levels, int] = {}
+        self._sent = {id(image): shrunk(image) for image in images}
+        # Each origin is sent once, however many views read it.
+        windows = windows_of(list(self._sent.values()))
+        self._places = {origin: origin.place(window, sink) for origin, window in windows.items()}
+        self.rounds: Tables = defaultdict(list)
 
+    def launches(self, tables: Tables) -> list[Launch]:
+        launches = []
+        for turn, op in sorted(tables):
+            table = np.array(tables[turn, op], dtype=np.float64)
+            launches.append(Launch(op, self._sink.put(table), *table.shape, OPS[op].extent(table)))
+        return launches
 
-def compile_batch(batch: DeferredBatch, places: dict[Any, Placed], sink: Sink, stats: BatchStats) -> Program:
-    if batch.compile is not None:
-        return batch.compile(sink)
-    tables: dict[tuple[int, str], list[tuple[float, ...]]] = defaultdict(list)
-    levels: dict[Levels, int] = {}
-    computed = []
-    for index, recorded in enumerate(batch.rows):
-        if not isinstance(recorded, RecordedImage):
-            computed.append((index, put(sink, recorded.contiguous().view(torch.uint8).numpy())))
-            continue
-        if recorded.levels not in levels:
-            levels[recorded.levels] = put(sink, recorded.levels.values)
-        view, placed = _add_steps(recorded, places[recorded.origin], tables, sink)
-        tables[_LAST_ROUND, "finish"].append(resample.row(view, placed, index, levels[recorded.levels]))
-        for turn, (*box, values) in enumerate(recorded.erasures, _LAST_ROUND + 1):
-            offset = put(sink, values.float().numpy())
-            tables[turn, "erase"].append((index, *box, offset, values[0].numel() > 1))
-    for names in {recorded.names for recorded in batch.recorded_images()} | {(mix[0],) for _, mix in batch.mixes}:
-        for name in names:
-            stats.place(name, DEVICE)
-    launches = [launch_of(op, tables[turn, op], sink) for turn, op in sorted(tables)]
-    return Program(tuple(batch.shape), batch.dtype, launches, tuple(computed), tuple(m for _, m in batch.mixes))
+    def buffer(self, tensors: list[tuple[int, RecordedTensor]]) -> Buffer:
+        tables: Tables = defaultdict(list)
+        members, computed, size = [], [], 0
+        for number, tensor in tensors:
+            start = -(-size // _ALIGNMENT) * _ALIGNMENT
+            size = start + math.prod(tensor.shape)
+            members.append(Member(Output(number, tensor.shape, tensor.dtype, tensor.kind), start, tensor.mixes))
+            channels, height, width = row_shape(tensor)
+            offsets = range(start, size, channels * height * width)
+            if isinstance(tensor.rows, Bulk):
+                tables[0, resample.OP.name] += self._bulk_rows(tensor.rows, offsets)
+                continue
+            for offset, row in zip(offsets, tensor.rows, strict=True):
+                if isinstance(row, RecordedImage):
+                    self._add_image(self._sent[id(row)], offset, tables)
+                else:
+                    values = row.as_subclass(torch.Tensor).reshape(-1).contiguous().view(torch.uint8)
+                    computed.append(((offset, height, width), self._sink.put(values.numpy())))
+        return Buffer(tensor.dtype, size, channels, tensor.channels_last, members, self.launches(tables), computed)
 
+    def _table_of(self, levels: Levels) -> int:
+        if levels not in self._levels:
+            self._levels[levels] = self._sink.put(levels.values)
+        return self._levels[levels]
 
-def _add_steps(
-    recorded: RecordedImage, placed: Placed, tables: dict[tuple[int, str], list[tuple[float, ...]]], sink: Sink
-) -> tuple[View, Placed]:
-    """Add all but the image's last resample to the tables, and return that one with its input."""
-    steps, last = recorded.steps[:-1], recorded.steps[-1]
-    if not isinstance(last, View):
-        steps, last = recorded.steps, View.whole(last.height, last.width)
-    if not steps:
+    def _bulk_rows(self, bulk: Bulk, offsets: range) -> list[Any]:
+        row = resample.row(*bulk.place(self._sink), np.array(offsets), self._table_of(bulk.levels))  # type: ignore[arg-type]
+        table = np.empty((len(offsets), len(row)))
+        for at, values in enumerate(row):
+            table[:, at] = values
+        return list(table)
+
+    def _add_image(self, recorded: RecordedImage, offset: int, tables: Tables) -> None:
+        view, placed = self._add_steps(recorded)
+        tables[0, resample.OP.name].append(resample.row(view, placed, offset, self._table_of(recorded.levels)))
+        for turn, erasure in enumerate(recorded.erasures, 1):
+            tables[turn, erase.OP.name].append(erase.row(recorded, erasure, offset, self._sink))
+
+    def _add_steps(self, recorded: RecordedImage) -> tuple[View, Placed]:
+        """Add all but the image's last view to the rounds, and return that one with its input."""
+        steps, last, placed = recorded.steps[:-1], recorded.steps[-1], self._places[recorded.origin]
+        if not isinstance(last, View):
+            steps, last = recorded.steps, View.whole(last.height, last.width)
+        if not steps:
+            return last, placed
+        # Steps take turns at two images.
+        sizes = [4 * max(step.height * step.width for step in steps[turn::2]) for turn in range(len(steps[:2]))]
+        targets = [self._sink.allocate_scratch(size) for size in sizes]
+        for turn, step in enumerate(steps):
+            target = targets[turn % 2]
+            if isinstance(step, View):
+                self.rounds[turn, resample.OP.name].append(resample.row(step, placed, target, -1))
+            else:
+                before = steps[turn - 1]
+                data = (0, 0) if step.data is None else (self._sink.put(step.data), step.data.nbytes)
+                shapes = (step.height, step.width, before.height, before.width)
+                self.rounds[turn, step.op].append((placed.origin, target, *shapes, *data, *step.parameters))
+            placed = Placed(SCRATCH, target, 4 * step.width, 4, 1)
         return last, placed
-    size = 4 * max(step.height * step.width for step in steps)
-    buffers = [sink.allocate_scratch(size) for _ in steps[:2]]
-    for turn, step in enumerate(steps):
-        target = buffers[turn % 2]
-        if isinstance(step, View):
-            tables[turn, "resample"].append(resample.row(step, placed, target, -1))
-        else:
-            before = steps[turn - 1]
-            sizes = (step.height, step.width, before.height, before.width)
-            tables[turn, step.op].append((placed.origin, target, *sizes, *step.parameters))
-        placed = Placed(SCRATCH, target, 4 * step.width, 4, 1)
-    return last, placed

@@ -1,26 +1,31 @@
-"""An image that is not computed yet: a source, and what was done to it.
+"""An image that is not computed yet: where its pixels come from, and what was done to them.
 
-A recorded image says the same thing twice. `steps`, `levels` and `erasures` are for the device. `calls`
-are the torchvision calls that they stand for, which give the stock result if code on the CPU
-turns out to need the pixels.
+A recorded image is a value. Nothing that it refers to ever changes, so it can be kept, shared and extended from
+any thread. It says the same thing twice. `steps`, `levels` and `erasures` are for a back end. `calls` are the
+library calls that they stand for, which give the stock result if code on the CPU turns out to need the pixels.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torchvision import tv_tensors
 
 from .levels import RAW, Levels
-from .pixels import Pixels, PixelsInMemory
-from .view import View
+from .mixes import mix
+from .pixels import Pixels, Placed, Window, snapshot
+from .sink import Sink
+from .view import VALUE, View
 
 PIL, TENSOR, TV_IMAGE = range(3)
+
+# How far one inexact op may be from the stock result, in levels. docs/images.md promises it.
+INEXACT_LEVELS = 2
 
 
 class Unsupported(Exception):
@@ -28,12 +33,13 @@ class Unsupported(Exception):
 
 
 class Step(NamedTuple):
-    """One pass over an image by the kernel or reference called `op`."""
+    """One pass over an image by the op of this name."""
 
     op: str
     height: int
     width: int
     parameters: tuple[float, ...]
+    data: np.ndarray | None = None
 
 
 class Erasure(NamedTuple):
@@ -53,21 +59,44 @@ class Call(NamedTuple):
         return self.function(image, *self.args, **self.kwargs)
 
 
-@dataclass(slots=True)
-class RecordedImage:
-    # The user's own image until the Compose ends. After that their code may change it.
-    origin: Pixels | Image.Image | torch.Tensor
+class _Thread(threading.local):
+    replaying = False
+
+
+_thread = _Thread()
+
+
+def is_replaying() -> bool:
+    """Whether this thread is making a stock result, which no hook may record again."""
+    return _thread.replaying
+
+
+def stock(function: Callable[[], Any]) -> Any:
+    """The function's result, made with no recording."""
+    outer, _thread.replaying = _thread.replaying, True
+    try:
+        return function()
+    finally:
+        _thread.replaying = outer
+
+
+class RecordedImage(NamedTuple):
+    origin: Pixels
     first_form: int
     form: int
     channels: int
     steps: tuple[View | Step, ...]  # The first is always a View.
     levels: Levels
     erasures: tuple[Erasure, ...] = ()
-    calls: tuple[Call, ...] = ()
     names: tuple[str, ...] = ()  # Of the transforms that made the calls.
+    exact: bool = True  # Whether the steps give the stock result bit for bit.
+    bound: float = 0  # If not, how many levels they may be off.
+    is_mask: bool = False
+    calls: tuple[Call, ...] = ()
+    parent: RecordedImage | None = None  # The value before the last call, if its pixels are still there.
 
     @staticmethod
-    def of(origin: Any, form: int, channels: int, height: int, width: int) -> RecordedImage:
+    def of(origin: Pixels, form: int, channels: int, height: int, width: int) -> RecordedImage:
         return RecordedImage(origin, form, form, channels, (View.whole(height, width),), RAW[channels])
 
     @property
@@ -86,58 +115,127 @@ class RecordedImage:
     def is_raw(self) -> bool:
         return self.levels is RAW[self.channels]
 
+    @property
+    def has_value_padding(self) -> bool:
+        last = self.steps[-1]
+        return type(last) is View and last.padding == VALUE
+
     def followed_by(self, *calls: Call) -> RecordedImage:
-        return RecordedImage(
-            self.origin,
-            self.first_form,
-            self.form,
-            self.channels,
-            self.steps,
-            self.levels,
-            self.erasures,
-            self.calls + calls,
-            self.names,
+        return RecordedImage(*self[:-2], self.calls + calls, self if len(calls) == 1 else None)
+
+    def with_steps(self, steps: tuple[View | Step, ...]) -> RecordedImage:
+        return RecordedImage(*self[:4], steps, *self[5:])
+
+    def lowered(self, lowering: Callable[..., RecordedImage], call: Call) -> RecordedImage:
+        """This image after the call. Raises Unsupported if the lowering cannot express it."""
+        result = lowering(self.followed_by(call), *call.args, **call.kwargs)
+        if not result.origin.held or result.is_mask or not result.first_view.shrinks_a_large_photo:
+            return result
+        # Kept until the batch is packed, the decoded photos would take gigabytes.
+        if result.levels.dtype != torch.uint8:
+            raise Unsupported("shrinks a large photo that is already float; put it before ToTensor or ToDtype")
+        small = snapshot(result.replay())
+        return RecordedImage.of(small, result.form, small.channels, small.height, small.width)._replace(
+            names=self.names
         )
 
-    def _replace(self, **changes: Any) -> RecordedImage:
-        return replace(self, **changes)
-
-    def lowered(self, lowering: Callable[..., Any], call: Call) -> RecordedImage:
-        recorded = self.followed_by(call)
-        return lowering(recorded, *call.args, **call.kwargs) or recorded
-
-    def require_raw(self) -> None:
+    def require_open(self) -> None:
+        """Erasures and padding with output values come last, so no step can follow them."""
         if self.erasures:
             raise Unsupported("comes after RandomErasing; move it before")
-        if not self.is_raw:
-            raise Unsupported("works on float pixels here; move it before ToTensor or ToDtype")
+        if self.has_value_padding:
+            raise Unsupported("comes after padding with a value that no pixel can have; pad last, or before Normalize")
 
-    def push(self, op: str, *parameters: float, size: tuple[int, int] | None = None) -> None:
-        self.require_raw()
+    def after_op(self, exact: bool, gain: float) -> RecordedImage:
+        """Accounts for an op that turns an error of one level into at most `gain`."""
+        if exact and self.exact:
+            return self
+        return self._replace(
+            exact=False, bound=(0 if self.exact else (self.bound or INEXACT_LEVELS) * gain) + INEXACT_LEVELS
+        )
+
+    def push(
+        self,
+        op: str,
+        *parameters: float,
+        size: tuple[int, int] | None = None,
+        data: np.ndarray | None = None,
+        exact: bool = True,
+        gain: float = math.inf,
+    ) -> RecordedImage:
+        """One more step. It works on levels, so see to it first that they mean what the op needs (ops/lookup.py)."""
+        self.require_open()
         height, width = size or (self.height, self.width)
-        self.steps += (Step(op, height, width, parameters),)
-
-    def source(self) -> Pixels:
-        """The origin, as a copy if it is still the user's."""
-        if isinstance(self.origin, Pixels):
-            return self.origin
-        if isinstance(self.origin, Image.Image):
-            return PixelsInMemory(self.origin.copy())
-        return PixelsInMemory(self.origin.numpy().transpose(1, 2, 0).copy(order="K"))
+        return self.with_steps((*self.steps, Step(op, height, width, parameters, data))).after_op(exact, gain)
 
     def replay(self) -> Any:
-        """The image that torchvision would have made."""
-        image: Any = self.origin
-        if isinstance(image, Pixels):
-            image = image.open(self.first_view.window())
-            if self.first_form != PIL:
-                image = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
-            if self.first_form == TV_IMAGE:
-                image = tv_tensors.Image(image)
+        """The image that the stock code would have made."""
+        return stock(self._replay)
+
+    def _replay(self) -> Any:
+        image: Any = self.origin.open(self.first_view.window())
+        if self.first_form != PIL:
+            image = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+        if self.first_form == TV_IMAGE:
+            image = tv_tensors.Image(image)
         for call in self.calls:
             image = call(image)
         return image
 
 
-def trimmed(images: list[RecordedImage]) -> list[RecordedImage]:
-    return images
+def windows_of(images: Sequence[RecordedImage]) -> dict[Pixels, Window]:
+    """What the images read of each origin."""
+    windows: dict[Pixels, Window] = {}
+    for image in images:
+        origin, window = image.origin, image.first_view.window()
+        windows[origin] = window.union(windows[origin]) if origin in windows else window
+    return windows
+
+
+def trimmed(images: Sequence[RecordedImage]) -> list[RecordedImage]:
+    """Equal values that hold only the pixels that they read, so that a batch of large photos stays small.
+
+    A later step never reads more of the origin than the image before it did, so these can still be extended.
+    """
+    windows = windows_of([image for image in images if image.origin.held])
+    parts = {origin: part for origin, window in windows.items() if (part := origin.part(window)) is not origin}
+    return [
+        image._replace(origin=parts[image.origin], parent=None) if image.origin in parts else image for image in images
+    ]
+
+
+class Bulk(NamedTuple):
+    """All the rows of a tensor at once, for a batch that no code of the user's will see."""
+
+    levels: Levels
+    place: Callable[[Sink], tuple[View, Placed]]  # Their numbers are arrays, with an element an image.
+
+
+class RecordedTensor(NamedTuple):
+    """A tensor that is made of images back to back: one image, a stack, a clip, or the planes of a mask."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    rows: Sequence[RecordedImage | torch.Tensor] | Bulk  # All of one shape, channels x height x width.
+    mixes: tuple[tuple[Any, ...], ...] = ()  # See mixes.py.
+    kind: type[torch.Tensor] = torch.Tensor
+    channels_last: bool = False
+    names: tuple[str, ...] = ()  # Of transforms that worked on the whole tensor.
+
+    @property
+    def images(self) -> list[RecordedImage]:
+        return [row for row in self.rows if isinstance(row, RecordedImage)]
+
+    def replay(self) -> torch.Tensor:
+        """The tensor that the stock code would have made."""
+
+        def make() -> torch.Tensor:
+            assert not isinstance(self.rows, Bulk)
+            rows: list[Any] = [row.replay() if isinstance(row, RecordedImage) else row for row in self.rows]
+            tensor = torch.stack([row.as_subclass(torch.Tensor) for row in rows]).contiguous().view(self.shape)
+            if self.channels_last:
+                tensor = tensor.movedim(-3, -1).contiguous().movedim(-1, -3)
+            mix(tensor, self.mixes)
+            return tensor if self.kind is torch.Tensor else tensor.as_subclass(self.kind)
+
+        return stock(make)

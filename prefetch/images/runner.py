@@ -8,10 +8,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .backends.execute import Executor, Memory
+from . import self_check
+from .backends import choice
+from .backends.protocol import Memory, Target
 from .cache.device import DeviceCache
+from .execute import execute, target_for, tensor_of
+from .mixes import mix
 from .packing import ImageWork
+from .program import Buffer, Program
 from .setup import ImageSetup
+from .sink import Context
 
 
 class Images(NamedTuple):
@@ -23,25 +29,72 @@ class Images(NamedTuple):
 
 class ImageRunner:
     def __init__(self, setup: ImageSetup, cache: DeviceCache | None) -> None:
-        self._options = setup.options
-        self._cache = cache
-        self._executor = Executor(setup.device)
+        self._setup = setup
+        self._context = Context(setup.device, choice.backend_for(setup.device), cache)
+        self._is_checked = False
+        self._failed_check = ""
 
     @property
     def backend_name(self) -> str:
-        return self._executor.name
+        return self._context.backend.name
 
     def run(self, work: ImageWork, packed: torch.Tensor, host: np.ndarray, restyled: Collection[int]) -> Images:
         """`packed` is the slot's bytes on the device, and `host` the slot itself, which is ours only until we return.
 
-        The outputs whose numbers are in `restyled` are written in the dtype and layout of the options.
+        The outputs whose numbers are in `restyled` are written in the dtype and layout of the options, where that
+        saves a pass. The caller still has to convert those that were not.
         """
-        options = self._options
-        scratch = packed.new_empty(work.scratch) if work.scratch else packed
-        cache = packed if self._cache is None else self._cache.store(work.uploads, packed)
-        memory = Memory(packed, scratch, cache, host)
-        outputs = []
-        for number, program in enumerate(work.programs):
-            dtype, layout = (options.dtype, options.memory_format) if number in restyled else (None, None)
-            outputs.append(self._executor.run(program, memory, dtype, layout or torch.contiguous_format))
-        return Images(outputs)
+        if self._failed_check:
+            raise RuntimeError(self._failed_check)
+        context, program = self._context, work.program
+        if work.uploads and context.cache is not None:
+            context.cache.store(work.uploads, packed)
+        memory = Memory(packed, packed.new_empty(work.scratch) if work.scratch else packed, self._cached(packed), host)
+        menders = [mend for job in work.jobs if (mend := job.run(memory, context)) is not None]
+        memory = memory._replace(cache=self._cached(packed))  # A job may have moved it.
+        targets = [self._target(buffer, packed.device, restyled) for buffer in program.buffers]
+        members = sorted(
+            ((member, target) for buffer, target in zip(program.buffers, targets) for member in buffer.members),
+            key=lambda pair: pair[0].output.number,
+        )
+        outputs = [tensor_of(member, target) for member, target in members]
+        check = self_check.SelfCheck(work.samples, host) if work.samples and not self._is_checked else None
+        self._is_checked |= check is not None
+
+        def make(memory: Memory) -> None:
+            execute(program, memory, targets, context.backend)
+            if check is not None:
+                check.collect(outputs)
+            for (member, _), output in zip(members, outputs):
+                mix(output, member.mixes)
+
+        def confirm() -> None:
+            if [mend for mend in menders if mend()]:
+                make(memory._replace(host=packed.cpu().numpy()))
+                if check is not None:
+                    packed[:1].cpu()  # Waits for the copies that `collect` queued.
+            if check is not None:
+                self._judge(check, program, memory, targets)
+
+        make(memory)
+        kinds = [member.output.kind for member, _ in members]
+        dressed = [output if kind is torch.Tensor else output.as_subclass(kind) for output, kind in zip(outputs, kinds)]
+        return Images(dressed, confirm if menders or check else None)
+
+    def _cached(self, packed: torch.Tensor) -> torch.Tensor:
+        cache = self._context.cache
+        return cache.pixels if cache is not None and len(cache.pixels) else packed
+
+    def _target(self, buffer: Buffer, device: torch.device, restyled: Collection[int]) -> Target:
+        if not all(member.output.number in restyled for member in buffer.members):
+            return target_for(buffer, device)
+        options = self._setup.options
+        # Mixing comes before the cast, as it would have on the CPU. And torch rounds a float64 twice to narrow it.
+        is_direct = not any(member.mixes for member in buffer.members) and buffer.dtype != torch.float64
+        return target_for(buffer, device, options.dtype if is_direct else None, options.memory_format)
+
+    def _judge(self, check: self_check.SelfCheck, program: Program, memory: Memory, targets: list[Target]) -> None:
+        self_check.finish(self._setup)
+        self._failed_check = check.verdict(program, memory, targets, self._context.backend)
+        if self._failed_check:
+            raise RuntimeError(self._failed_check)

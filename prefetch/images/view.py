@@ -1,4 +1,4 @@
-"""Any run of crops and flips, with at most one resize and then one padding, as a single step.
+"""Any run of crops, flips and transposes, with at most one resize and then one padding, as a single step.
 
 Per axis, output position x reads position u = origin + step * x of the resized image. A u outside
 [low, high) is padding. The resized image is `resized` long and is made from `length` input pixels,
@@ -12,8 +12,20 @@ from typing import NamedTuple
 from .pixels import Window
 
 # Pillow's nearest differs from both of torch's in how it rounds.
-COPY, BILINEAR, BICUBIC, NEAREST_PILLOW, NEAREST_TORCH, NEAREST_EXACT = range(6)
-UNPADDED, CONSTANT, EDGE, REFLECT, SYMMETRIC = range(5)
+COPY, BILINEAR, BICUBIC, NEAREST_PILLOW, NEAREST_TORCH, NEAREST_EXACT, LANCZOS, BOX, HAMMING = range(9)
+# How far each filter reaches, in pixels of the smaller image.
+SUPPORT = {BILINEAR: 1.0, BICUBIC: 2.0, LANCZOS: 3.0, BOX: 0.5, HAMMING: 1.0}
+# CONSTANT fills with a level. VALUE fills with an output value, so only an image's last step can have it.
+UNPADDED, CONSTANT, EDGE, REFLECT, SYMMETRIC, VALUE = range(6)
+
+# A window is sent whole unless it has more pixels than both of these allow. Past that the worker
+# resizes it, since a batch of camera photos would need gigabytes of locked memory.
+_ALWAYS_SENT = 1 << 20
+_MOST_SHRINKAGE = 4
+
+
+def is_oversized(pixels: float, resized_pixels: float) -> bool:
+    return pixels > _ALWAYS_SENT and pixels > _MOST_SHRINKAGE * resized_pixels
 
 
 class Axis(NamedTuple):
@@ -26,38 +38,52 @@ class Axis(NamedTuple):
     origin: int
     step: int
     size: int
+    # Pillow's `box=`: the stretch of the input that is resized, if not all. The filter still reads beyond it.
+    box_start: float = 0
+    box_length: float = 0
 
     @staticmethod
     def whole(size: int) -> Axis:
         return Axis(0, 1, size, size, 0, size, 0, 1, size)
 
+    @property
+    def is_resized(self) -> bool:
+        return (self.length != self.resized) | (self.box_length != 0)
+
+    @property
+    def scale(self) -> float:
+        return (self.box_length or self.length) / self.resized
+
     def crop(self, first: int, size: int) -> Axis:
-        return Axis(*self[:6], self.origin + self.step * first, self.step, size)
+        return Axis(*self[:6], self.origin + self.step * first, self.step, size, *self[9:])
 
     def flip(self) -> Axis:
-        return Axis(*self[:6], self.origin + self.step * (self.size - 1), -self.step, self.size)
+        return Axis(*self[:6], self.origin + self.step * (self.size - 1), -self.step, *self[8:])
 
-    def resize(self, size: int) -> Axis:
+    def resize(self, size: int, box_start: float = 0, box_length: float = 0) -> Axis:
         """Only for an axis that is neither resized nor padded yet."""
-        return Axis(self.start + self.origin, self.step, self.size, size, 0, size, 0, 1, size)
+        return Axis(self.start + self.origin, self.step, self.size, size, 0, size, 0, 1, size, box_start, box_length)
 
     def pad(self, before: int, after: int) -> Axis:
-        """Only for an axis that is not padded yet."""
-        low = min(self.origin, self.origin + self.step * (self.size - 1))
+        """Only for an axis that is not padded yet, or is padded with the same constant."""
+        first = min(self.origin, self.origin + self.step * (self.size - 1))
+        low, high = max(first, self.low), min(first + self.size, self.high)
         origin = self.origin - self.step * before
-        return Axis(*self[:4], low, low + self.size, origin, self.step, self.size + before + after)
+        return Axis(*self[:4], low, high, origin, self.step, self.size + before + after, *self[9:])
 
-    def taps(self, method: int) -> int:
-        """The most input pixels that one output pixel mixes. BILINEAR and BICUBIC are their radii."""
-        if method not in (BILINEAR, BICUBIC):
+    def taps(self, method: int) -> float:
+        """The most input pixels that one output pixel mixes."""
+        if method not in SUPPORT:
             return 1
-        # Without branches, since the numbers may be arrays.
-        longer = self.resized + (self.length - self.resized) * (self.length > self.resized)
-        return 1 + (-(-2 * method * longer // self.resized) - 1) * (self.length != self.resized)
+        # Where the filter's width is a whole number, a rounding error can let in one more pixel. That one has
+        # no weight to speak of, unless the filter is a box.
+        scale = self.scale  # No branches on the numbers, which may be arrays.
+        width = 2 * SUPPORT[method] * (scale * (scale > 1) + (scale <= 1))
+        return 1 + (-(-width // 1) + (method == BOX) - 1) * self.is_resized
 
-    def span(self, padding: int) -> tuple[int, int]:
+    def span(self, method: int, padding: int) -> tuple[int, int]:
         """A range of the input that holds every pixel that is read."""
-        start, sign, length, resized, low, high, origin, step, size = self
+        start, sign, length, resized, low, high, origin, step, size, box_start, box_length = self
         first = origin if step > 0 else origin - size + 1
         last = first + size - 1
         if first < low or last >= high:
@@ -65,11 +91,11 @@ class Axis(NamedTuple):
                 first, last = low, high - 1
             else:
                 first, last = min(max(first, low), high - 1), max(min(last, high - 1), low)
-        if length != resized:
-            scale = length / resized
-            reach = 2 * max(scale, 1) + 1
-            first = max(0, int((first + 0.5) * scale - reach))
-            last = min(length - 1, int((last + 0.5) * scale + reach))
+        if length != resized or box_length:
+            scale = (box_length or length) / resized
+            reach = SUPPORT.get(method, 1) * max(scale, 1) + 1
+            first = max(0, int(box_start + (first + 0.5) * scale - reach))
+            last = min(length - 1, int(box_start + (last + 0.5) * scale + reach))
         return (start + first, start + last + 1) if sign > 0 else (start - last, start - first + 1)
 
 
@@ -79,7 +105,8 @@ class View(NamedTuple):
     method: int = COPY
     down_first: bool = False  # Each pass of a resize rounds, so their order shows.
     padding: int = UNPADDED
-    fill: tuple[int, ...] = (0, 0, 0)
+    fill: tuple[float, ...] = (0, 0, 0)
+    transposed: bool = False  # `rows` then runs along the input's columns, and `columns` along its rows.
 
     @staticmethod
     def whole(height: int, width: int) -> View:
@@ -97,6 +124,12 @@ class View(NamedTuple):
         return View(rows, columns, *self[2:])
 
     def window(self) -> Window:
-        top, bottom = self.rows.span(self.padding)
-        left, right = self.columns.span(self.padding)
-        return Window(top, left, bottom, right)
+        top, bottom = self.rows.span(self.method, self.padding)
+        left, right = self.columns.span(self.method, self.padding)
+        return Window(left, top, right, bottom) if self.transposed else Window(top, left, bottom, right)
+
+    @property
+    def shrinks_a_large_photo(self) -> bool:
+        rows, columns = self.rows, self.columns
+        pixels = (rows.box_length or rows.length) * (columns.box_length or columns.length)
+        return is_oversized(pixels, rows.resized * columns.resized)

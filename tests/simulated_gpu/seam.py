@@ -3,6 +3,7 @@
 
 def image_kernels():
     """Where the function that launches image kernels is looked up, its name, and its reference."""
-    from prefetch.images.backends import execute
+    from prefetch.images.backends.reference import ReferenceBackend
+    from prefetch.images.backends.triton import TritonBackend
 
-    return execute, "_run_kernel", execute.run_reference
+    return TritonBackend, "launch", ReferenceBackend.launch

@@ -13,11 +13,9 @@ from torchvision import datasets
 
 from ...monitor.stats import DEVICE, BatchStats
 from ...readers.table import inherits
-from ..ops import resample
 from ..pixels import CACHE, PACKED, Placed, Sink
-from ..program import Program, launch_of, put
 from ..record.stand_ins import compiled_batch, recorded_of
-from ..recorded import PIL, RecordedImage
+from ..recorded import PIL, Bulk, RecordedImage
 from ..view import Axis, View
 from . import bulk
 from . import index as column
@@ -78,7 +76,11 @@ class CachedBatches:
             stats.place(name, DEVICE)
         shape = (len(keys), example.channels, example.height, example.width)
         return [
-            compiled_batch(shape, example.levels.dtype, functools.partial(self._compile, example, view, entries)),
+            compiled_batch(
+                shape,
+                example.levels.dtype,
+                Bulk(example.levels, functools.partial(self._compile, example, view, entries)),
+            ),
             targets,
         ]
 
@@ -99,17 +101,12 @@ class CachedBatches:
         torch.set_rng_state(end)
         return agrees
 
-    def _compile(self, example: RecordedImage, view: View, entries: np.ndarray, sink: Sink) -> Program:
-        count, channels = entries.shape[1], int(entries[column.CHANNELS, 0])
+    def _compile(self, example: RecordedImage, view: View, entries: np.ndarray, sink: Sink) -> tuple[View, Placed]:
+        channels = int(entries[column.CHANNELS, 0])
         placed = Placed(CACHE, entries[column.OFFSET], entries[column.WIDTH] * channels, channels, channels // 3)
         if self._cached.index.on_host:
             placed = self._send(view, entries, placed, sink)
-        row = resample.row(view, placed, np.arange(count), put(sink, example.levels.values))  # type: ignore[arg-type]
-        table = np.empty((count, len(row)))
-        for at, values in enumerate(row):
-            table[:, at] = values
-        shape = (count, example.channels, view.height, view.width)
-        return Program(shape, example.levels.dtype, [launch_of("finish", table, sink)])
+        return view, placed
 
     def _send(self, view: View, entries: np.ndarray, placed: Placed, sink: Sink) -> Placed:
         """Copies the part of each image that is resized, or all of it, into the batch."""

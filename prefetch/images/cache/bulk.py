@@ -16,7 +16,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from .. import view as v
-from ..ops.resample import pillow_goes_down_first
+from ..ops.geometry import pillow_goes_down_first
 from ..recorded import PIL, RecordedImage
 from ..view import Axis, View
 

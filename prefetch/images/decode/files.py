@@ -21,8 +21,6 @@ _jpeg: Any = importlib.import_module("prefetch._jpeg") if importlib.util.find_sp
 
 # A larger file is left to Pillow, which can refuse it by its header without reading it all.
 _READ_AT_ONCE = 64 << 20
-# Up to this size, an image that CPU code needs is decoded whole and kept for its other views.
-_KEPT_PIXELS = 1 << 20
 
 
 def has_window_decoder() -> bool:
@@ -45,7 +43,6 @@ class Jpeg(Pixels):
     def __init__(self, data: bytes, height: int, width: int, recorder: Recorder) -> None:
         self.data, self.height, self.width = data, height, width
         self.recorder = recorder
-        self._decoded: Image.Image | None = None
 
     def _decode(self, window: Window, out: np.ndarray) -> None:
         stats, started = self.recorder.stats, time.perf_counter()
@@ -66,15 +63,7 @@ class Jpeg(Pixels):
         return interleaved(PACKED, offset, window, 3)
 
     def open(self, window: Window) -> Image.Image:
-        if self.height * self.width > _KEPT_PIXELS:
-            return _pillow(io.BytesIO(self.data), self.recorder)
-        if self._decoded is None:
-            self._decoded = _pillow(io.BytesIO(self.data), self.recorder)
-            self.recorder.shrink_later(self, self.whole)
-        return self._decoded.copy()
-
-    def shrink(self, window: Window) -> None:
-        self._decoded = None
+        return _pillow(io.BytesIO(self.data), self.recorder)
 
 
 def lazy_image(source: Pixels) -> LazyImage:

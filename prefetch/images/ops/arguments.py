@@ -1,17 +1,21 @@
-"""The register of lowerings, and the torchvision arguments that several of them read."""
+"""The register of lowerings, and the arguments that several of them read."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+from PIL import ImageColor
+
+from ..levels import LARGEST_INTEGER
 from ..recorded import RecordedImage, Unsupported
 
-Lowering = TypeVar("Lowering", bound=Callable[..., None])
+Lowering = TypeVar("Lowering", bound=Callable[..., RecordedImage])
 
 # By the name of the torchvision function. A lowering takes a recorded image in place of the image, then
-# that function's own arguments, and changes the recorded image or raises Unsupported.
-LOWERINGS: dict[str, Callable[..., None]] = {}
+# that function's own arguments, and returns a new recorded image or raises Unsupported.
+LOWERINGS: dict[str, Callable[..., RecordedImage]] = {}
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
@@ -25,7 +29,14 @@ def lowers(*names: str) -> Callable[[Lowering], Lowering]:
 
 
 def is_v2(recorded: RecordedImage) -> bool:
-    return ".v2." in recorded.calls[-1].function.__module__
+    return ".v2." in getattr(recorded.calls[-1].function, "__module__", "")
+
+
+def pair(value: Any) -> tuple[Any, Any]:
+    """From one number, or a list of one or two."""
+    values = list(value) if isinstance(value, (list, tuple)) else [value]
+    first, second = values * 2 if len(values) == 1 else values
+    return first, second
 
 
 def filter_name(interpolation: Any) -> str:
@@ -37,8 +48,39 @@ def no_kernel(interpolation: Any) -> Unsupported:
     return Unsupported(f"has no kernel for {filter_name(interpolation)} interpolation here; use bilinear")
 
 
-def fill_colour(recorded: RecordedImage, fill: Any) -> tuple[int, ...]:
+def pillow_fill(recorded: RecordedImage, colour: Any) -> Any:
+    """A colour as Pillow takes it, as torchvision takes it."""
+    if isinstance(colour, str):
+        return ImageColor.getcolor(colour, "RGB" if recorded.channels == 3 else "L")
+    if isinstance(colour, int) and recorded.channels == 3:  # Pillow reads one number as 0xBBGGRR.
+        return colour & 255, colour >> 8 & 255, colour >> 16 & 255
+    if colour is None or isinstance(colour, int):
+        return colour
+    if not isinstance(colour, tuple) or len(colour) != recorded.channels or not all(type(v) is int for v in colour):
+        raise Unsupported(f"has fillcolor={colour}; give a tuple of whole numbers, one a channel")
+    return colour
+
+
+def fill_values(recorded: RecordedImage, fill: Any) -> list[float]:
+    """One output value a channel."""
     values = list(fill) if isinstance(fill, (list, tuple)) else [fill or 0]
-    if len(values) not in (1, recorded.channels) or any(v != int(v) or not 0 <= v <= 255 for v in values):
-        raise Unsupported(f"has fill={fill}; give whole numbers from 0 to 255, one or one a channel")
-    return tuple(int(value) for value in values) * (3 // len(values))
+    if len(values) not in (1, recorded.channels):
+        raise Unsupported(f"has fill={fill}; give one number, or one a channel")
+    dtype = recorded.levels.dtype
+    if dtype.is_floating_point:
+        if any(values):
+            values = torch.tensor(values, dtype=dtype, device="cpu").tolist()
+    else:
+        low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if any(v != int(v) or not low <= v <= high or abs(v) > LARGEST_INTEGER for v in values):
+            raise Unsupported(f"has fill={fill}; give whole numbers from {low} to {high}")
+    return values * (recorded.channels // len(values))
+
+
+def fill_levels(recorded: RecordedImage, fill: Any) -> tuple[RecordedImage, tuple[int, ...]] | None:
+    """The three levels that give this fill, with the image whose levels they are. None if there are none."""
+    values = fill_values(recorded, fill)
+    if recorded.is_raw:
+        return recorded, tuple(map(int, values)) * (3 // recorded.channels)
+    found = recorded.levels.with_values(values)
+    return found and (recorded._replace(levels=found[0]), found[1] * (3 // recorded.channels))

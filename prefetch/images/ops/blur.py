@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
+from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, pack, tile, unpack
+from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
-from .arguments import lowers
+from . import lookup
+from .arguments import lowers, pair
+from .op import PixelOp
+
+if TYPE_CHECKING:
+    import triton.language as tl
 
 # Past five sigmas the weights add up to under a thousandth of a level.
 _SIGMAS = 5
 
 
 @lowers("gaussian_blur")
-def blur(recorded: RecordedImage, kernel_size: Sequence[int], sigma: Sequence[float]) -> None:
-    (size_x, size_y), (sigma_x, sigma_y) = kernel_size, sigma
+def blur(
+    recorded: RecordedImage, kernel_size: int | Sequence[int], sigma: float | Sequence[float] | None = None
+) -> RecordedImage:
+    size_x, size_y = pair(kernel_size)
+    sigma_x, sigma_y = (size_x * 0.15 + 0.35, size_y * 0.15 + 0.35) if sigma is None else pair(sigma)
+    if min(size_x, size_y, sigma_x, sigma_y) <= 0 or size_x % 2 != 1 or size_y % 2 != 1:
+        raise Unsupported("needs odd kernel sizes and positive sigmas")
     if size_x // 2 >= recorded.width or size_y // 2 >= recorded.height:
         raise Unsupported("has a kernel wider than the image")
     radius_y = min(size_y // 2, math.ceil(_SIGMAS * sigma_y))
     radius_x = min(size_x // 2, math.ceil(_SIGMAS * sigma_x))
-    recorded.push("blur", radius_y, radius_x, -0.5 / sigma_y**2, -0.5 / sigma_x**2)
+    exponents = (-0.5 / sigma_y**2, -0.5 / sigma_x**2)
+    return lookup.for_mixing(recorded).push("blur", radius_y, radius_x, *exponents, exact=False, gain=1)
 
 
 def _blur_rows(image: torch.Tensor, radius: int, exponent: float) -> torch.Tensor:
@@ -46,3 +60,41 @@ def reference(
 ) -> torch.Tensor:
     across = _blur_rows(image.float().transpose(0, 1), int(radius_x), exponent_x)
     return (_blur_rows(across.transpose(0, 1), int(radius_y), exponent_y) + 0.5).byte()
+
+
+@jit
+def _mirror(position: Value, size: Value) -> Value:
+    return size - 1 - tl.abs(size - 1 - tl.abs(position))
+
+
+@jit
+def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+    row, pixel = tile(packed, table, tiles, columns, BLOCK)
+    source, target = images(scratch, row)
+    height, width = integer(row + HEIGHT), integer(row + WIDTH)
+    radius_y, radius_x = integer(row + PARAMETERS), integer(row + PARAMETERS + 1)
+    exponent_y = tl.load(row + PARAMETERS + 2).to(tl.float32)
+    exponent_x = tl.load(row + PARAMETERS + 3).to(tl.float32)
+    y, x = pixel // width, pixel % width
+
+    red = tl.zeros([BLOCK], tl.float32)
+    green, blue = red, red
+    total = 0.0
+    j = -radius_y
+    while j <= radius_y:
+        line = _mirror(y + j, height) * width
+        i = -radius_x
+        while i <= radius_x:
+            weight = tl.exp(exponent_y * (j * j).to(tl.float32) + exponent_x * (i * i).to(tl.float32))
+            r, g, b = unpack(tl.load(source + (line + _mirror(x + i, width)), y < height, 0))
+            red += weight * r.to(tl.float32)
+            green += weight * g.to(tl.float32)
+            blue += weight * b.to(tl.float32)
+            total += weight
+            i += 1
+        j += 1
+    word = pack((red / total + 0.5).to(tl.int32), (green / total + 0.5).to(tl.int32), (blue / total + 0.5).to(tl.int32))
+    tl.store(target + pixel, word, y < height)
+
+
+PixelOp("blur", reference, kernel)

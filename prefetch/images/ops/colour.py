@@ -1,142 +1,205 @@
 """Changes that need only the pixel itself.
 
-torchvision does these with Pillow for PIL images and with its own formulas for tensors. The two
-disagree about grey and hue, so a step says which it stands for.
+torchvision does these with Pillow for PIL images and with its own formulas for tensors. They disagree about grey
+and hue, so a step says whose arithmetic it stands for. On floats, each step rounds to the nearest of 256 levels.
 """
 
 from __future__ import annotations
 
+import math
+from typing import TYPE_CHECKING
+
 import torch
 
+from ..kernels.common import (
+    FLOAT,
+    HEIGHT,
+    PARAMETERS,
+    PILLOW,
+    UINT8,
+    WIDTH,
+    Value,
+    blend,
+    grey,
+    images,
+    integer,
+    pack,
+    tile,
+    unpack,
+)
+from ..kernels.lazy import jit
 from ..levels import RAW
 from ..recorded import PIL, RecordedImage, Unsupported
+from . import convert, lookup
 from .arguments import lowers
+from .hsv import pillow_kernel, pillow_reference, tensor_kernel, tensor_reference
+from .op import PixelOp
+
+if TYPE_CHECKING:
+    import triton.language as tl
 
 BRIGHTNESS, SATURATION, HUE, GREY, POSTERIZE, SOLARIZE, SOLARIZE_ADD = range(7)
 
-
-def _push(recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 0) -> None:
-    recorded.push("colour", kind, recorded.form == PIL, amount, limit)
+_HUE_GAIN = 4  # For tensors. Pillow's goes through 8-bit HSV, where one level can change everything.
 
 
-def check_factor(factor: float) -> None:
-    if factor < 0:
+def prepared(recorded: RecordedImage) -> tuple[RecordedImage, int]:
+    """The image with levels that run from black to white, and the arithmetic that the stock op has for it."""
+    recorded = lookup.for_colour(recorded)
+    return recorded, PILLOW if recorded.form == PIL else UINT8 if recorded.is_raw else FLOAT
+
+
+def blend_gain(factor: float) -> float:
+    if not 0 <= factor < math.inf:
         raise Unsupported("has a negative factor")
+    return factor + abs(1 - factor)
+
+
+def _push(
+    recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 0, gain: float = math.inf
+) -> RecordedImage:
+    recorded, arithmetic = prepared(recorded)
+    exact = arithmetic == PILLOW or kind >= POSTERIZE
+    return recorded.push("colour", kind, arithmetic, amount, limit, exact=exact, gain=gain)
 
 
 @lowers("adjust_brightness")
-def brightness(recorded: RecordedImage, brightness_factor: float) -> None:
-    check_factor(brightness_factor)
-    _push(recorded, BRIGHTNESS, brightness_factor)
+def brightness(recorded: RecordedImage, brightness_factor: float) -> RecordedImage:
+    return _push(recorded, BRIGHTNESS, brightness_factor, gain=blend_gain(brightness_factor))
 
 
 @lowers("adjust_saturation")
-def saturation(recorded: RecordedImage, saturation_factor: float) -> None:
-    check_factor(saturation_factor)
-    if recorded.channels == 3:
-        _push(recorded, SATURATION, saturation_factor)
+def saturation(recorded: RecordedImage, saturation_factor: float) -> RecordedImage:
+    gain = blend_gain(saturation_factor)
+    return _push(recorded, SATURATION, saturation_factor, gain=gain) if recorded.channels == 3 else recorded
 
 
 @lowers("adjust_hue")
-def hue(recorded: RecordedImage, hue_factor: float) -> None:
-    if abs(hue_factor) > 0.5:
+def hue(recorded: RecordedImage, hue_factor: float) -> RecordedImage:
+    if not abs(hue_factor) <= 0.5:
         raise Unsupported("turns the hue by more than half")
-    if recorded.channels == 3:
-        _push(recorded, HUE, int(hue_factor * 255) % 256 if recorded.form == PIL else hue_factor % 1)
+    if recorded.channels == 1:
+        return recorded
+    if recorded.form == PIL:
+        return _push(recorded, HUE, int(hue_factor * 255) % 256)
+    return _push(recorded, HUE, hue_factor % 1, gain=_HUE_GAIN)
 
 
-@lowers("rgb_to_grayscale")
-def grayscale(recorded: RecordedImage, num_output_channels: int = 1) -> None:
-    recorded.require_raw()
+@lowers("rgb_to_grayscale", "to_grayscale")
+def grayscale(recorded: RecordedImage, num_output_channels: int = 1) -> RecordedImage:
     if num_output_channels not in RAW:
         raise Unsupported("has neither 1 nor 3 output channels")
     if recorded.channels == 3:
-        _push(recorded, GREY)
-    recorded.channels, recorded.levels = num_output_channels, RAW[num_output_channels]
+        recorded = _push(recorded, GREY, gain=1)
+        recorded = recorded._replace(channels=1, levels=recorded.levels.then("first channel", lambda table: table[:1]))
+    return convert.grayscale_to_rgb(recorded) if num_output_channels == 3 else recorded
 
 
 @lowers("posterize")
-def posterize(recorded: RecordedImage, bits: int) -> None:
+def posterize(recorded: RecordedImage, bits: int) -> RecordedImage:
+    if recorded.levels.dtype != torch.uint8:
+        return convert.pointwise(recorded, bits)
     if not isinstance(bits, int) or not 1 <= bits <= 8:
         raise Unsupported("keeps a number of bits outside 1 to 8")
-    _push(recorded, POSTERIZE, 256 - (256 >> bits))
+    return _push(recorded, POSTERIZE, 256 - (256 >> bits))
 
 
 @lowers("solarize")
-def solarize(recorded: RecordedImage, threshold: float) -> None:
+def solarize(recorded: RecordedImage, threshold: float) -> RecordedImage:
+    if recorded.levels.dtype != torch.uint8:
+        return convert.pointwise(recorded, threshold)
     if recorded.form != PIL and not 0 <= threshold <= 255:
         raise Unsupported("has a threshold outside 0 to 255")
-    _push(recorded, SOLARIZE, 0, threshold)
+    return _push(recorded, SOLARIZE, 0, min(max(threshold, 0), 256))
 
 
 @lowers("invert")
-def invert(recorded: RecordedImage) -> None:
-    solarize(recorded, 0)
+def invert(recorded: RecordedImage) -> RecordedImage:
+    if recorded.levels.dtype != torch.uint8:
+        return convert.pointwise(recorded)
+    return _push(recorded, SOLARIZE, gain=1)
 
 
-def solarize_add(recorded: RecordedImage, add: int, thresh: int = 128) -> None:
-    check_factor(add)
-    _push(recorded, SOLARIZE_ADD, add, thresh)
+def solarize_add(recorded: RecordedImage, add: int, thresh: int = 128) -> RecordedImage:
+    if add < 0:
+        raise Unsupported("adds a negative amount")
+    return _push(recorded, SOLARIZE_ADD, add, thresh)
 
 
-def grey(image: torch.Tensor, pillow: float) -> torch.Tensor:
+def greyed(image: torch.Tensor, arithmetic: float) -> torch.Tensor:
     red, green, blue = image.int().split(1, -1)
-    if pillow:
-        return (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16
-    return (red * 0.2989 + green * 0.587 + blue * 0.114).int()
+    if arithmetic == UINT8:
+        return (red * 0.2989 + green * 0.587 + blue * 0.114).int()
+    return (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16
 
 
-def blend(base: torch.Tensor | float, image: torch.Tensor, factor: float) -> torch.Tensor:
+def blended(base: torch.Tensor | float, image: torch.Tensor, factor: float, arithmetic: float) -> torch.Tensor:
     """base + factor * (image - base), in float32 and cut off, as Pillow does it."""
-    return ((image.float() - base) * factor + base).clamp(0, 255).to(torch.uint8)
-
-
-def _turn_hue_pillow(image: torch.Tensor, turn: int) -> torch.Tensor:
-    """Through 8-bit HSV. One step of hue is six levels, so the widths of the floats matter."""
-    red, green, blue = image.float().unbind(-1)
-    value = torch.maximum(torch.maximum(red, green), blue)
-    spread = value - torch.minimum(torch.minimum(red, green), blue)
-    r, g, b = (((value - part) / spread.clamp(min=1)).double() for part in (red, green, blue))
-    sixths = torch.where(red == value, b - g, torch.where(green == value, 2 + r - b, 4 + g - r)).float()
-    # Tensors, since a GPU divides by a plain number through its reciprocal.
-    six, full = (torch.full((1,), n, dtype=torch.float64, device=image.device) for n in (6, 255))
-    h = ((sixths.double() / six + 1).frac().float().double() * 255).int()
-    s = ((spread / value.clamp(min=1)).double() * 255).int()
-
-    position = ((h + turn) % 256).double() * 6 / full
-    sector, within = position.int() % 6, position.frac().float()
-    fraction = (s.double() / full).float()
-    shares = fraction.double(), (fraction * within).double(), fraction.double() * (1 - within.double())
-    p, q, t = ((value.double() * (1 - share) + 0.5).int() for share in shares)
-    choices = torch.stack([value.int(), q, p, p, t, value.int()], -1)
-    return choices.gather(-1, torch.stack([sector, (sector + 4) % 6, (sector + 2) % 6], -1).long()).byte()
-
-
-def _turn_hue_tensor(image: torch.Tensor, turn: float) -> torch.Tensor:
-    red, green, blue = image.float().unbind(-1)
-    value = torch.maximum(torch.maximum(red, green), blue)
-    spread = value - torch.minimum(torch.minimum(red, green), blue)
-    lead = torch.where(green == value, blue - red + 2 * spread, red - green + 4 * spread)
-    sixths = torch.where(red == value, green - blue, lead) / spread.clamp(min=1) + 6 * turn
-    places = torch.stack([(sixths + offset) % 6 for offset in (5, 3, 1)], -1)
-    result = value[..., None] - spread[..., None] * torch.minimum(places, 4 - places).clamp(0, 1)
-    return (result * (255.999 / 255)).byte()
+    return ((image.float() - base) * factor + base + 0.5 * (arithmetic == FLOAT)).clamp(0, 255).to(torch.uint8)
 
 
 def reference(
-    image: torch.Tensor, height: int, width: int, kind: float, pillow: float, amount: float, limit: float
+    image: torch.Tensor, height: int, width: int, kind: float, arithmetic: float, amount: float, limit: float
 ) -> torch.Tensor:
     if kind == BRIGHTNESS:
-        return blend(0.0, image, amount)
+        return blended(0.0, image, amount, arithmetic)
     if kind == SATURATION:
-        return blend(grey(image, pillow), image, amount)
+        return blended(greyed(image, arithmetic), image, amount, arithmetic)
     if kind == HUE:
-        return _turn_hue_pillow(image, int(amount)) if pillow else _turn_hue_tensor(image, amount)
+        return (
+            pillow_reference(image, int(amount))
+            if arithmetic == PILLOW
+            else tensor_reference(image, amount, arithmetic)
+        )
     if kind == GREY:
-        return grey(image, pillow).byte().expand(-1, -1, 3)
+        return greyed(image, arithmetic).byte().expand(-1, -1, 3)
     if kind == POSTERIZE:
         return image & int(amount)
     below = image.double() < limit
     if kind == SOLARIZE:
         return torch.where(below, image, 255 - image)
     return torch.where(below, (image.int() + int(amount)).clamp(max=255).byte(), image)
+
+
+@jit
+def _solarize(level: Value, kind: Value, add: Value, limit: Value) -> Value:
+    if kind == SOLARIZE:
+        level = tl.where(level < limit, level, 255 - level)
+    else:
+        level = tl.where(level < limit, tl.minimum(level + add, 255), level)
+    return level
+
+
+@jit
+def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+    row, pixel = tile(packed, table, tiles, columns, BLOCK)
+    source, target = images(scratch, row)
+    live = pixel < integer(row + HEIGHT) * integer(row + WIDTH)
+    kind, arithmetic, amount = integer(row + PARAMETERS), integer(row + PARAMETERS + 1), tl.load(row + PARAMETERS + 2)
+    red, green, blue = unpack(tl.load(source + pixel, live, 0))
+    if kind <= SATURATION:
+        base = tl.where(kind == BRIGHTNESS, 0, grey(red, green, blue, arithmetic)).to(tl.float32)
+        factor = amount.to(tl.float32)
+        red = blend(base, red, factor, arithmetic)
+        green = blend(base, green, factor, arithmetic)
+        blue = blend(base, blue, factor, arithmetic)
+    elif kind == HUE:
+        if arithmetic == PILLOW:
+            red, green, blue = pillow_kernel(red, green, blue, amount.to(tl.int32))
+        else:
+            red, green, blue = tensor_kernel(red, green, blue, amount, arithmetic)
+    elif kind == GREY:
+        red = grey(red, green, blue, arithmetic)
+        green, blue = red, red
+    elif kind == POSTERIZE:
+        kept = amount.to(tl.int32)
+        red, green, blue = red & kept, green & kept, blue & kept
+    else:
+        add, limit = amount.to(tl.int32), tl.ceil(tl.load(row + PARAMETERS + 3)).to(tl.int32)
+        red = _solarize(red, kind, add, limit)
+        green = _solarize(green, kind, add, limit)
+        blue = _solarize(blue, kind, add, limit)
+    tl.store(target + pixel, pack(red, green, blue), live)
+
+
+PixelOp("colour", reference, kernel)

@@ -1,32 +1,48 @@
-"""Changes of form and of levels. They cost no pass: the last resample looks the levels up."""
+"""Changes of form, and elementwise functions. They cost no pass: the last resample looks the levels up."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage, Unsupported
+from ..levels import DTYPES, LARGEST_INTEGER
+from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage, Unsupported, stock
+from ..view import View
 from .arguments import lowers
 
-_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
+Elementwise = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _map_levels(recorded: RecordedImage, key: Hashable, function: Any) -> None:
-    levels = recorded.levels.then(key, function)
-    if levels.dtype not in _DTYPES:
-        raise Unsupported(f"makes {levels.dtype} pixels; use float32")
-    if levels.table.shape != recorded.levels.table.shape:
-        raise Unsupported("changes the number of channels; give one mean and one std a channel")
-    recorded.levels = levels
-    if recorded.erasures:
-        recorded.erasures = tuple(part._replace(values=function(part.values.clone())) for part in recorded.erasures)
+def elementwise(recorded: RecordedImage, key: Hashable | None, function: Elementwise) -> RecordedImage:
+    """Any function of each pixel's own value and channel. See Levels.then for the key."""
+
+    def unhooked(values: torch.Tensor) -> torch.Tensor:
+        return stock(lambda: function(values)).as_subclass(torch.Tensor)
+
+    levels = recorded.levels.then(key, unhooked)
+    table = levels.table
+    if levels.dtype not in DTYPES or table.requires_grad or not table.is_cpu:
+        raise Unsupported(f"makes {levels.dtype} pixels, or ones that need a gradient; do it in batch_transform=")
+    if table.shape not in ((recorded.channels, 1, 256), (3, 1, 256)):
+        raise Unsupported("changes the image's shape; give one number, or one a channel")
+    if levels.dtype == torch.int64 and abs(levels.values).max() >= LARGEST_INTEGER:
+        raise Unsupported("makes integers of more than 53 bits")
+    steps, erasures = recorded.steps, recorded.erasures
+    if recorded.has_value_padding:
+        view: View = steps[-1]  # type: ignore[assignment]
+        fill = torch.tensor(view.fill[: recorded.channels], dtype=torch.float64, device="cpu")
+        fill = unhooked(fill.to(recorded.levels.dtype).view(-1, 1, 1)).flatten().expand(3)
+        steps = (*steps[:-1], view._replace(fill=tuple(fill.double().tolist())))
+    if erasures:
+        erasures = tuple(part._replace(values=unhooked(part.values.clone())) for part in erasures)
+    return RecordedImage(*recorded[:3], len(table), steps, levels, erasures, *recorded[7:])
 
 
 def _hashable(value: Any) -> Hashable:
     if hasattr(value, "tolist"):
-        if len(value.reshape(-1)) > 3:
+        if len(value.reshape(-1)) > 3 or any(side > 1 for side in value.shape[1:]):
             raise Unsupported("has a mean or std for each pixel; do it in batch_transform=")
         return value.dtype, _hashable(value.tolist())
     if isinstance(value, (list, tuple)):
@@ -35,34 +51,62 @@ def _hashable(value: Any) -> Hashable:
 
 
 @lowers("normalize", "convert_image_dtype", "to_dtype")
-def pointwise(recorded: RecordedImage, *args: Any, **kwargs: Any) -> None:
+def pointwise(recorded: RecordedImage, *args: Any, **kwargs: Any) -> RecordedImage:
+    """The last call itself, which must be elementwise."""
     if recorded.form == PIL:
         raise Unsupported("needs a tensor; put ToTensor before it")
     call = recorded.calls[-1]
-    _map_levels(recorded, (call.function, _hashable(args), *kwargs, _hashable([*kwargs.values()])), call)
+    return elementwise(
+        recorded, (call.function, _hashable(call.args), *call.kwargs, _hashable([*call.kwargs.values()])), call
+    )
+
+
+def point(recorded: RecordedImage, lut: Sequence[float]) -> RecordedImage:
+    """Pillow's Image.point, with a list."""
+    if len(lut) != 256 * recorded.channels:
+        raise Unsupported("has a table of the wrong length")
+    table = torch.tensor([round(value) for value in lut], device="cpu").clamp(0, 255).byte().view(-1, 256)
+    return elementwise(recorded, None, lambda image: table.gather(1, image.flatten(1).long()).view(image.shape))
+
+
+@lowers("grayscale_to_rgb")
+def grayscale_to_rgb(recorded: RecordedImage) -> RecordedImage:
+    if recorded.channels == 3:
+        return recorded
+    return elementwise(recorded, "three channels", lambda image: image.repeat(3, 1, 1))
 
 
 @lowers("pil_to_tensor")
-def pil_to_tensor(recorded: RecordedImage) -> None:
+def pil_to_tensor(recorded: RecordedImage) -> RecordedImage:
     if recorded.form != PIL:
         raise Unsupported("needs a PIL image")
-    recorded.form = TENSOR
+    return recorded._replace(form=TENSOR)
 
 
 @lowers("to_tensor")
-def to_tensor(recorded: RecordedImage) -> None:
-    pil_to_tensor(recorded)
+def to_tensor(recorded: RecordedImage) -> RecordedImage:
     dtype = torch.get_default_dtype()
-    _map_levels(recorded, dtype, lambda levels: levels.to(dtype).div(255))
+    return elementwise(pil_to_tensor(recorded), dtype, lambda levels: levels.to(dtype).div(255))
+
+
+@lowers("to_pil_image")
+def to_pil_image(recorded: RecordedImage, mode: str | None = None) -> RecordedImage:
+    if recorded.form == PIL or mode not in (None, "RGB" if recorded.channels == 3 else "L"):
+        raise Unsupported("makes an image that is neither RGB nor grey")
+    if recorded.levels.dtype in (torch.float32, torch.float64):
+        # NumPy's cast, as in torchvision. It wraps values that are out of range, and torch's need not.
+        recorded = elementwise(
+            recorded, "to PIL", lambda image: torch.from_numpy((image.numpy() * 255).astype("uint8"))
+        )
+    if recorded.levels.dtype != torch.uint8:
+        raise Unsupported(f"takes {recorded.levels.dtype} pixels; give it uint8 or float32")
+    return recorded._replace(form=PIL)
 
 
 @lowers("to_image")
-def to_image(recorded: RecordedImage) -> None:
-    recorded.form = TV_IMAGE
+def to_image(recorded: RecordedImage) -> RecordedImage:
+    return recorded._replace(form=TV_IMAGE)
 
 
-def to_pure_tensor(recorded: RecordedImage, kind: type) -> None:
-    recorded.form = TENSOR
-
-
-CONVERSIONS = {"normalize", "convert_image_dtype", "to_dtype", "pil_to_tensor", "to_tensor", "to_image", "as_subclass"}
+def to_pure_tensor(recorded: RecordedImage, kind: type) -> RecordedImage:
+    return recorded._replace(form=TENSOR)

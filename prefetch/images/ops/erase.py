@@ -1,33 +1,87 @@
-"""RandomErasing: a rectangle of the finished batch is overwritten. Its noise comes from the worker."""
+"""RandomErasing: a rectangle of the finished image is overwritten. Its noise comes from the worker."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from ..record.stand_ins import recorded_of
+from ..backends.protocol import Launch, Memory, Target
+from ..kernels.common import Value, integer, offset, output_values, store_output, tile
+from ..kernels.lazy import jit
+from ..levels import carrier
 from ..recorded import PIL, Erasure, RecordedImage, Unsupported
+from ..sink import Sink
 from .arguments import lowers
+from .op import BLOCK_PIXELS, Op, tiles_of
 
-# The columns of a table row. VALUES is the offset of float32 values: one a channel, or one a pixel.
-IMAGE, TOP, LEFT, HEIGHT, WIDTH, VALUES, PER_PIXEL, COLUMNS = range(8)
+if TYPE_CHECKING:
+    import triton.language as tl
+
+# The columns of a table row. VALUES is the offset of output values: one a channel, or one a pixel.
+IMAGE, IMAGE_HEIGHT, IMAGE_WIDTH, TOP, LEFT, HEIGHT, WIDTH, VALUES, PER_PIXEL, COLUMNS = range(10)
 
 
 @lowers("erase")
-def erase(recorded: RecordedImage, i: int, j: int, h: int, w: int, v: torch.Tensor, inplace: bool = False) -> None:
+def erase(
+    recorded: RecordedImage, i: int, j: int, h: int, w: int, v: torch.Tensor, inplace: bool = False
+) -> RecordedImage:
     if recorded.form == PIL:
         raise Unsupported("needs a tensor; put it after ToTensor")
     if not (0 <= i <= i + h <= recorded.height and 0 <= j <= j + w <= recorded.width):
         raise Unsupported("erases outside the image")
     # When version 1 finds no rectangle, it "erases" the whole image with itself.
-    if h and w and recorded_of(v) is None:
-        shape = (recorded.channels, 1, 1) if v.shape[-2:] == (1, 1) else (recorded.channels, h, w)
-        recorded.erasures += (Erasure(i, j, h, w, v.to(recorded.levels.dtype).expand(shape)),)
+    if not (h and w) or (recorded.parent is not None and getattr(v, "recorded", None) is recorded.parent):
+        return recorded
+    values = torch.as_tensor(v, device="cpu").to(recorded.levels.dtype, copy=True)
+    shape = (recorded.channels, h, w) if values.shape[-2:].numel() > 1 else (recorded.channels, 1, 1)
+    return recorded._replace(erasures=(*recorded.erasures, Erasure(i, j, h, w, values.expand(shape))))
 
 
-def reference(batch: torch.Tensor, packed: torch.Tensor, row: Sequence[int]) -> None:
-    image, top, left, height, width, offset, per_pixel = row
-    shape = (batch.shape[1], height, width) if per_pixel else (batch.shape[1], 1, 1)
-    values = packed[offset : offset + 4 * shape[0] * shape[1] * shape[2]].view(torch.float32).view(shape)
-    batch[image, :, top : top + height, left : left + width].copy_(values)
+def row(recorded: RecordedImage, erasure: Erasure, image: int, sink: Sink) -> tuple[int, ...]:
+    values = erasure.values.to(carrier(erasure.values.dtype)).numpy()
+    return (image, recorded.height, recorded.width, *erasure[:4], sink.put(values), values[0].size > 1)
+
+
+@jit
+def kernel(
+    packed: Value,
+    table: Value,
+    flat: Value,
+    tiles: Value,
+    CHANNELS: tl.constexpr,
+    PLANAR: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, pixel = tile(packed, table, tiles, COLUMNS, BLOCK)
+    height, width, across = integer(row + IMAGE_HEIGHT), integer(row + IMAGE_WIDTH), integer(row + WIDTH)
+    area = integer(row + HEIGHT) * across
+    place = (integer(row + TOP) + pixel // across) * width + integer(row + LEFT) + pixel % across
+    image, values = flat + offset(row + IMAGE), output_values(packed, row + VALUES, WIDE)
+    per_pixel = integer(row + PER_PIXEL) != 0
+    for channel in tl.static_range(CHANNELS):
+        value = tl.load(values + tl.where(per_pixel, channel * area + pixel, channel), pixel < area)
+        at = channel * height * width + place if PLANAR else place * CHANNELS + channel
+        store_output(image + at, value, pixel < area)
+
+
+class _Erase(Op):
+    def extent(self, table: np.ndarray) -> tuple[int, ...]:
+        return (int((table[:, HEIGHT] * table[:, WIDTH]).max()),)
+
+    def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:
+        assert target is not None
+        for *image, top, left, height, width, at, per_pixel in launch.read(memory).astype(np.int64).tolist():
+            shape = torch.Size((target.channels, height, width) if per_pixel else (target.channels, 1, 1))
+            values = memory.packed[at : at + shape.numel() * target.carrier.itemsize].view(target.carrier)
+            target.image(*image)[:, top : top + height, left : left + width].copy_(values.view(shape))
+
+    def run_kernel(self, launch: Launch, memory: Memory, target: Target | None) -> None:
+        assert target is not None
+        tiles, style = tiles_of(launch), (target.channels, target.planar, target.carrier == torch.float64)
+        kernel.launch((launch.rows * tiles,), memory.packed, launch.table, target.flat, tiles, *style, BLOCK_PIXELS)
+
+
+OP = _Erase("erase")

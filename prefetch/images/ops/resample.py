@@ -1,251 +1,68 @@
-"""Crop, resize, flip and pad, with Pillow's arithmetic.
+"""Carries out a view, with Pillow's arithmetic.
 
     across[y, x] = clip8(sum over i of input[y, first(x) + i] * weight(x, i))
     output[y, x] = clip8(sum over j of across[first(y) + j, x] * weight(y, j))
 
-Some sizes take the two passes in the other order. Weights are worked out in float64 and rounded
-to 22 bits, as Pillow's are. Every image starts with this op, which reads any layout, and
-ends with it, which writes the batch.
+Some sizes take the two passes in the other order. Every image starts with this op, which reads any layout, and
+ends with it, which looks up the levels and writes the output. geometry.py has its lowerings, weights.py its filters.
 """
 
 from __future__ import annotations
 
-import functools
-import random
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from PIL import Image
-from torchvision.transforms.functional import _compute_resized_output_size
 
-from .. import view as v
-from ..pixels import Pixels, PixelsInMemory, Placed, from_pil, to_pil
-from ..recorded import PIL, RecordedImage, Unsupported
-from ..view import Axis, View
-from .arguments import fill_colour, filter_name, is_v2, lowers, no_kernel
-from .convert import CONVERSIONS
+from ..backends.protocol import Launch, Memory, Target
+from ..kernels.common import Value, clip, integer, offset, output_values, pack, store_output, tile
+from ..kernels.lazy import jit
+from ..pixels import CACHE, SCRATCH, Placed
+from ..view import CONSTANT, SUPPORT, VALUE, Axis, View
+from .op import BLOCK_PIXELS, Op, scratch_image, tiles_of
+from .weights import (
+    AXIS_COLUMNS,
+    BITS,
+    BOX_START,
+    CHANNEL,
+    COLUMNS,
+    COLUMNS_AT,
+    DOWN_FIRST,
+    FILL,
+    LENGTH,
+    LEVELS,
+    METHOD,
+    ONE,
+    ORIGIN,
+    PADDING,
+    ROWS_AT,
+    SIZE,
+    SPACE,
+    STRIDE,
+    TAPS,
+    TARGET,
+    taps_of,
+    weigh,
+)
 
-WEIGHT_BITS = 22
+if TYPE_CHECKING:
+    import triton.language as tl
 
-# The columns of a table row. Each axis has AXIS_COLUMNS of its own, at ROWS_AT and COLUMNS_AT.
-SPACE, ORIGIN, CHANNEL, TARGET, LEVELS, METHOD, DOWN_FIRST, PADDING, FILL = range(9)
-STRIDE, TAPS, LENGTH, RESIZED, LOW, HIGH, FIRST, STEP, SIZE, AXIS_COLUMNS = range(10)
-ROWS_AT = FILL + 3
-COLUMNS_AT = ROWS_AT + AXIS_COLUMNS
-WIDTH = COLUMNS_AT + AXIS_COLUMNS
-
-_PADDINGS = {"constant": v.CONSTANT, "edge": v.EDGE, "reflect": v.REFLECT, "symmetric": v.SYMMETRIC}
-_PILLOW = {v.BILINEAR: Image.Resampling.BILINEAR, v.BICUBIC: Image.Resampling.BICUBIC}
-
-# A window is sent whole unless it has more pixels than both of these allow. Past that the worker
-# resizes it, since a batch of camera photos would need gigabytes of locked memory.
-_ALWAYS_SENT = 1 << 20
-_MOST_SHRINKAGE = 4
-
-
-def _last_view(recorded: RecordedImage, *, unresized: bool = False, unpadded: bool = False) -> View:
-    """The last step if it can take one more change, else a new last step."""
-    if recorded.erasures:
-        recorded.require_raw()
-    last = recorded.steps[-1]
-    if isinstance(last, View) and not (unresized and last.method) and not (unpadded and last.padding):
-        return last
-    fresh = View.whole(last.height, last.width)
-    recorded.steps += (fresh,)
-    return fresh
+_WEIGHTS_BLOCK = 256
 
 
-def _replace_last(recorded: RecordedImage, view: View) -> None:
-    recorded.steps = (*recorded.steps[:-1], view)
-
-
-@lowers("hflip", "horizontal_flip")
-def hflip(recorded: RecordedImage) -> None:
-    view = _last_view(recorded)
-    _replace_last(recorded, view.with_axes(view.rows, view.columns.flip()))
-
-
-@lowers("vflip", "vertical_flip")
-def vflip(recorded: RecordedImage) -> None:
-    view = _last_view(recorded)
-    _replace_last(recorded, view.with_axes(view.rows.flip(), view.columns))
-
-
-@lowers("pad")
-def pad(recorded: RecordedImage, padding: int | Sequence[int], fill: Any = 0, padding_mode: str = "constant") -> None:
-    sides = [padding] if isinstance(padding, int) else list(padding)
-    left, top, right, bottom = sides * (4 // len(sides))
-    mode = _PADDINGS[padding_mode]
-    if min(sides) < 0 or not all(isinstance(side, int) for side in sides):
-        raise Unsupported("has negative or fractional padding; use a crop")
-    if mode == v.CONSTANT:
-        recorded.require_raw()
-    elif mode != v.EDGE and (max(left, right) >= recorded.width or max(top, bottom) >= recorded.height):
-        raise Unsupported("mirrors more than the whole image; pad by less")
-    colour = fill_colour(recorded, fill if mode == v.CONSTANT else 0)
-    view = _last_view(recorded, unpadded=True)
-    rows, columns = view.rows.pad(top, bottom), view.columns.pad(left, right)
-    _replace_last(recorded, View(rows, columns, view.method, view.down_first, mode, colour))
-
-
-@lowers("crop")
-def crop(recorded: RecordedImage, top: int, left: int, height: int, width: int) -> None:
-    if not (type(top) is type(left) is type(height) is type(width) is int):
-        if any(int(value) != value for value in (top, left, height, width)):
-            raise Unsupported("crops between pixels; return whole numbers from get_params")
-        top, left, height, width = int(top), int(left), int(height), int(width)
-    if height <= 0 or width <= 0:
-        raise Unsupported("crops to nothing")
-    beyond = (-left, -top, left + width - recorded.width, top + height - recorded.height)
-    if max(beyond) > 0:
-        pad(recorded, [max(side, 0) for side in beyond])
-        top, left = max(top, 0), max(left, 0)
-    view = _last_view(recorded)
-    _replace_last(recorded, view.with_axes(view.rows.crop(top, height), view.columns.crop(left, width)))
-
-
-@lowers("center_crop")
-def center_crop(recorded: RecordedImage, output_size: int | Sequence[int]) -> None:
-    size = [output_size] if isinstance(output_size, int) else list(output_size)
-    height, width = size * (2 // len(size))
-
-    def first(have: int, want: int) -> int:
-        return round((have - want) / 2) if want <= have else -((want - have) // 2)
-
-    crop(recorded, first(recorded.height, height), first(recorded.width, width), height, width)
-
-
-def _method(recorded: RecordedImage, interpolation: Any, antialias: bool | None) -> int:
-    name = filter_name(interpolation)
-    if name in ("nearest", "nearest-exact"):
-        return v.NEAREST_PILLOW if recorded.form == PIL else v.NEAREST_TORCH + (name == "nearest-exact")
-    if recorded.form != PIL and not antialias:
-        raise Unsupported("has antialias off; pass antialias=True")
-    if name == "bilinear":
-        return v.BILINEAR
-    # In floating point, bicubic overshoots where uint8 clamps, by up to 18 levels.
-    if name == "bicubic" and (recorded.form == PIL or (is_v2(recorded) and recorded.is_raw)):
-        return v.BICUBIC
-    raise no_kernel(interpolation)
-
-
-@functools.cache
-def _is_down_first_at(height: int, width: int) -> bool:
-    """Asks the installed Pillow, with an image that it shrinks to 7 x 7."""
-    image = Image.frombytes("L", (width, height), random.Random(0).randbytes(height * width))
-    return image.resize((7, 7)) != image.resize((7, height)).resize((7, 7))
-
-
-def pillow_goes_down_first(height: Any, width: Any, new_height: int, new_width: int) -> Any:
-    """For ints or arrays."""
-    if _is_down_first_at(20, 9):  # Pillow 13.
-        return (height > new_height) & (height - new_height > 2 * (width - new_width))
-    return (height > new_height) & (height > 100 * width) & _is_down_first_at(901, 9)  # Late Pillow 12.
-
-
-@lowers("resize")
-def resize(
-    recorded: RecordedImage,
-    size: Any,
-    interpolation: Any = "bilinear",
-    max_size: int | None = None,
-    antialias: bool | None = True,
-) -> None:
-    before = (recorded.height, recorded.width)
-    size = [size] if isinstance(size, int) else size
-    if size is not None and len(size) == 2 and max_size is not None:
-        raise Unsupported("has both two sides and max_size")
-    height, width = _compute_resized_output_size(before, size, max_size, allow_size_none=True)
-    if (height, width) == before:
-        return
-    if min(height, width) < 1:
-        raise Unsupported("resizes to nothing")
-    method = _method(recorded, interpolation, antialias)
-    down_first = recorded.form == PIL and pillow_goes_down_first(*before, height, width)
-    view = _last_view(recorded, unresized=True, unpadded=True)
-    if before[0] * before[1] > max(_ALWAYS_SENT, _MOST_SHRINKAGE * height * width):
-        if len(recorded.steps) > 1:
-            raise Unsupported("shrinks a large photo after other steps; put it first")
-        if method in _PILLOW and not (isinstance(recorded.origin, Pixels) and recorded.origin.on_device):
-            _resize_in_worker(recorded, view, height, width, method, down_first)
-            return
-    _replace_last(recorded, View(view.rows.resize(height), view.columns.resize(width), method, down_first))
-
-
-def _resize_in_worker(
-    recorded: RecordedImage, view: View, height: int, width: int, method: int, down_first: bool
-) -> None:
-    window = view.window()
-    origin = recorded.origin
-    pixels = from_pil(origin, window) if isinstance(origin, Image.Image) else recorded.source().read(window)
-    image = to_pil(pixels[:: view.rows.step, :: view.columns.step])
-    image = image.resize((image.width, height) if down_first else (width, image.height), _PILLOW[method])
-    recorded.origin = PixelsInMemory(image.resize((width, height), _PILLOW[method]))
-    recorded.steps = (View.whole(height, width),)
-    recorded.calls = tuple(call for call in recorded.calls if call.function.__name__ in CONVERSIONS)
-
-
-@lowers("resized_crop")
-def resized_crop(
-    recorded: RecordedImage,
-    top: int,
-    left: int,
-    height: int,
-    width: int,
-    size: Any,
-    interpolation: Any = "bilinear",
-    antialias: bool | None = True,
-) -> None:
-    crop(recorded, top, left, height, width)
-    resize(recorded, size, interpolation, None, antialias)
-
-
-def row(view: View, placed: Placed, target: int, levels: int) -> tuple[int, ...]:
-    """`target` is a scratch offset, or the image's place in the batch if `levels` is an offset."""
+def row(view: View, placed: Placed, target: int, levels: int) -> tuple[float, ...]:
+    """`target` is an offset into scratch memory, or into the output if `levels` is the offset of a table."""
     rows, columns, method = view.rows, view.columns, view.method
-    origin = placed.origin + rows.start * placed.row + columns.start * placed.pixel
+    down, across = (placed.pixel, placed.row) if view.transposed else (placed.row, placed.pixel)
+    origin = placed.origin + rows.start * down + columns.start * across
     return (
-        *(placed.space, origin, placed.channel, target, levels, method, view.down_first, view.padding, *view.fill),
-        *(rows.sign * placed.row, rows.taps(method), *rows[2:]),
-        *(columns.sign * placed.pixel, columns.taps(method), *columns[2:]),
+        *(placed.space, origin, placed.channel, target, levels),
+        *(method, SUPPORT.get(method, 0), view.down_first, view.padding, *view.fill),
+        *(rows.sign * down, rows.taps(method), *rows[2:]),
+        *(columns.sign * across, columns.taps(method), *columns[2:]),
     )
-
-
-def _taps(axis: Axis, method: int, padding: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each output position: the input positions, their weights, and whether it is fill."""
-    count = axis.high - axis.low
-    u = axis.origin + axis.step * np.arange(axis.size) - axis.low
-    filled = ((u < 0) | (u >= count)) & (padding == v.CONSTANT)
-    if padding in (v.REFLECT, v.SYMMETRIC):
-        repeated = padding == v.SYMMETRIC
-        u = np.where(u < 0, -u - repeated, np.where(u >= count, 2 * count - 2 + repeated - u, u))
-    u = u.clip(0, count - 1) + axis.low
-
-    scale = axis.length / axis.resized
-    if axis.length == axis.resized or method not in _PILLOW:
-        if method == v.NEAREST_PILLOW:  # It adds the scale up, and the errors decide ties.
-            u = np.cumsum([scale * 0.5] + [scale] * axis.resized)[u]
-        elif method in (v.NEAREST_TORCH, v.NEAREST_EXACT):
-            u = (u + 0.5 * (method == v.NEAREST_EXACT)).astype(np.float32) * np.float32(scale)
-        positions = np.minimum(u.astype(np.int64), axis.length - 1)[:, None]
-        return positions, np.full(positions.shape, 1 << WEIGHT_BITS), filled
-
-    stretch = max(scale, 1.0)
-    centre = (u[:, None] + 0.5) * scale
-    positions = np.maximum((centre - method * stretch + 0.5).astype(np.int64), 0) + np.arange(axis.taps(method))
-    end = np.minimum((centre + method * stretch + 0.5).astype(np.int64), axis.length)
-    x = np.abs((positions - centre + 0.5) * (1.0 / stretch))
-    if method == v.BILINEAR:
-        weights = np.maximum(1.0 - x, 0.0)
-    else:
-        outer = np.where(x < 2.0, (((x - 5) * x + 8) * x - 4) * -0.5, 0.0)
-        weights = np.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1, outer)
-    weights[positions >= end] = 0.0
-    weights /= np.cumsum(weights, axis=1)[:, -1:]
-    weights = (weights * (1 << WEIGHT_BITS) + np.copysign(0.5, weights)).astype(np.int64)
-    return np.minimum(positions, end - 1), weights, filled
 
 
 def _mix_rows(image: torch.Tensor, positions: np.ndarray, weights: np.ndarray) -> torch.Tensor:
@@ -254,32 +71,161 @@ def _mix_rows(image: torch.Tensor, positions: np.ndarray, weights: np.ndarray) -
         return image.index_select(0, index[0])
     factors = torch.from_numpy(weights.T.astype(np.int32)).to(image.device)[..., None, None]
     image = image.to(torch.int32, memory_format=torch.contiguous_format)
-    total = image.index_select(0, index[0]).mul_(factors[0]).add_(1 << WEIGHT_BITS - 1)
+    total = image.index_select(0, index[0]).mul_(factors[0]).add_(1 << BITS - 1)
     for tap in range(1, len(index)):
         total.addcmul_(image.index_select(0, index[tap]), factors[tap])
-    return total.bitwise_right_shift_(WEIGHT_BITS).clamp_(0, 255)
+    return total.bitwise_right_shift_(BITS).clamp_(0, 255)
 
 
-def reference(memory: torch.Tensor, row: Sequence[int]) -> torch.Tensor:
-    """One table row's image, as height x width x 3, from the bytes of its space."""
-    offset, shape, strides, taps = row[ORIGIN], [], [], []
+def reference(memory: torch.Tensor, values: Sequence[float]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """One table row's levels, as height x width x 3, from the bytes of its space; and where they are fill."""
+    method, padding = int(values[METHOD]), int(values[PADDING])
+    start, shape, strides, taps = int(values[ORIGIN]), [], [], []
     for at in (ROWS_AT, COLUMNS_AT):
-        stride = row[at + STRIDE]
-        axis = Axis(0, 1, *row[at + LENGTH : at + AXIS_COLUMNS])
-        positions, weights, filled = _taps(axis, row[METHOD], row[PADDING])
+        stride = int(values[at + STRIDE])
+        axis = Axis._make(
+            (0, 1, *map(int, values[at + LENGTH : at + BOX_START]), *values[at + BOX_START : at + AXIS_COLUMNS])
+        )
+        positions, weights, filled = taps_of(axis, method, padding)
         positions = positions * (1 if stride > 0 else -1)
         lowest = int(positions.min())
-        offset += lowest * abs(stride)
+        start += lowest * abs(stride)
         shape.append(int(positions.max()) - lowest + 1)
         strides.append(abs(stride))
         taps.append((positions - lowest, weights, filled))
-    image = memory.as_strided((*shape, 3), (*strides, row[CHANNEL]), memory.storage_offset() + offset)
-    if row[DOWN_FIRST]:
+    image = memory.as_strided((*shape, 3), (*strides, int(values[CHANNEL])), memory.storage_offset() + start)
+    if values[DOWN_FIRST]:
         image = _mix_rows(_mix_rows(image, *taps[0][:2]).transpose(0, 1), *taps[1][:2]).transpose(0, 1)
     else:
         image = _mix_rows(_mix_rows(image.transpose(0, 1), *taps[1][:2]).transpose(0, 1), *taps[0][:2])
-    image = image.to(torch.uint8)
-    if row[PADDING] != v.CONSTANT:
-        return image
-    outside = torch.from_numpy(taps[0][2][:, None, None] | taps[1][2][:, None]).to(image.device)
-    return torch.where(outside, torch.tensor(row[FILL : FILL + 3], dtype=torch.uint8, device=image.device), image)
+    if padding not in (CONSTANT, VALUE):
+        return image.to(torch.uint8), None
+    return image.to(torch.uint8), torch.from_numpy(taps[0][2][:, None] | taps[1][2]).to(image.device)
+
+
+@jit
+def _finish(out: Value, levels: Value, level: Value, fill: Value, is_value: Value, inside: Value, live: Value) -> None:
+    value = tl.load(levels + tl.where(inside, level, tl.where(is_value, 0, fill.to(tl.int32))))
+    store_output(out, tl.where(is_value & ~inside, fill.to(value.dtype), value), live)
+
+
+@jit
+def _level(total: Value) -> Value:
+    return clip(total >> BITS, 0, 255)
+
+
+@jit
+def kernel(
+    packed: Value,
+    table: Value,
+    scratch: Value,
+    cache: Value,
+    weights: Value,
+    target: Value,
+    tiles: Value,
+    side: Value,
+    taps: Value,
+    CHANNELS: tl.constexpr,  # Of the output, or 0 to write a scratch image.
+    PLANAR: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, pixel = tile(packed, table, tiles, COLUMNS, BLOCK)
+    down, across = row + ROWS_AT, row + ROWS_AT + AXIS_COLUMNS
+    width = integer(across + SIZE)
+    area = integer(down + SIZE) * width
+    live = pixel < area
+    lines = weights + (tl.program_id(0) // tiles).to(tl.int64) * 2 * (taps + 1) * side
+    line_y, line_x = pixel // width, (taps + 1) * side + pixel % width
+    top, left = tl.load(lines + line_y, live, -1), tl.load(lines + line_x, live, -1)
+    inside = (top >= 0) & (left >= 0)
+
+    space = integer(row + SPACE)
+    image = packed
+    if space == SCRATCH:
+        image = scratch
+    elif space == CACHE:
+        image = cache
+    image += offset(row + ORIGIN)
+    stride_y, stride_x, channel = integer(down + STRIDE), integer(across + STRIDE), integer(row + CHANNEL)
+    taps_y, taps_x = integer(down + TAPS), integer(across + TAPS)
+    corner = top * stride_y + left * stride_x
+    # From here on, x is the axis of the first pass.
+    if integer(row + DOWN_FIRST) != 0:
+        line_y, line_x, stride_y, stride_x, taps_y, taps_x = line_x, line_y, stride_x, stride_y, taps_x, taps_y
+
+    half = tl.full([BLOCK], ONE // 2, tl.int32)
+    red, green, blue = half, half, half
+    j = 0
+    while j < taps_y:
+        weight_y = tl.load(lines + (line_y + (j + 1) * side), inside, 0)
+        r, g, b = half, half, half
+        i = 0
+        while i < taps_x:
+            # A tap with no weight may lie outside the window that was sent.
+            weight_x = tl.load(lines + (line_x + (i + 1) * side), weight_y != 0, 0)
+            at = image + (corner + (j * stride_y + i * stride_x))
+            r += weight_x * tl.load(at, weight_x != 0, 0).to(tl.int32)
+            if CHANNELS != 1:
+                g += weight_x * tl.load(at + channel, weight_x != 0, 0).to(tl.int32)
+                b += weight_x * tl.load(at + 2 * channel, weight_x != 0, 0).to(tl.int32)
+            i += 1
+        red += weight_y * _level(r)
+        green += weight_y * _level(g)
+        blue += weight_y * _level(b)
+        j += 1
+    red, green, blue = _level(red), _level(green), _level(blue)
+
+    fill = row + FILL
+    if CHANNELS == 0:
+        words = target.to(tl.pointer_type(tl.int32)) + offset(row + TARGET) // 4
+        colour = pack(integer(fill), integer(fill + 1), integer(fill + 2))
+        tl.store(words + pixel, tl.where(inside, pack(red, green, blue), colour), live)
+    else:
+        levels, is_value = output_values(packed, row + LEVELS, WIDE), integer(row + PADDING) == VALUE
+        out = target + offset(row + TARGET) + (pixel if PLANAR else pixel * CHANNELS)
+        plane = area if PLANAR else 1
+        _finish(out, levels, red, tl.load(fill), is_value, inside, live)
+        if CHANNELS == 3:
+            _finish(out + plane, levels + 256, green, tl.load(fill + 1), is_value, inside, live)
+            _finish(out + 2 * plane, levels + 512, blue, tl.load(fill + 2), is_value, inside, live)
+
+
+class _Resample(Op):
+    def extent(self, table: np.ndarray) -> tuple[int, ...]:
+        """The most pixels, the longest output side, and the most taps."""
+        axes = table[:, ROWS_AT:].reshape(len(table), 2, -1)
+        return int(axes[..., SIZE].prod(axis=1).max()), int(axes[..., SIZE].max()), int(axes[..., TAPS].max())
+
+    def results(self, launch: Launch, memory: Memory) -> list[torch.Tensor]:
+        rows = launch.read(memory)[:, [TARGET, ROWS_AT + SIZE, COLUMNS_AT + SIZE]].astype(np.int64).tolist()
+        return [scratch_image(memory, *row) for row in rows]
+
+    def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:
+        for values in launch.read(memory).tolist():
+            image, outside = reference(memory[:3][int(values[SPACE])], values)
+            (height, width, _), fill = image.shape, values[FILL : FILL + 3]
+            if outside is not None and values[PADDING] == CONSTANT:
+                image = torch.where(outside[..., None], torch.tensor(fill, device=image.device).byte(), image)
+            if target is None:
+                scratch_image(memory, int(values[TARGET]), height, width).copy_(image)
+                continue
+            channels, at = target.channels, int(values[LEVELS])
+            levels = memory.packed[at : at + 256 * channels * target.carrier.itemsize].view(target.carrier)
+            index = image.permute(2, 0, 1)[:channels].flatten(1).long()
+            image = levels.view(channels, 256).gather(1, index).view(channels, height, width)
+            if outside is not None and values[PADDING] == VALUE:
+                image = torch.where(outside, image.new_tensor(fill[:channels]).view(-1, 1, 1), image)
+            target.image(int(values[TARGET]), height, width).copy_(image)
+
+    def run_kernel(self, launch: Launch, memory: Memory, target: Target | None) -> None:
+        (packed, scratch, cache, _), (_, side, taps) = memory, launch.extent
+        table, rows, tiles = launch.table, launch.rows, tiles_of(launch)
+        weights = torch.empty(rows * 2 * (taps + 1) * side, dtype=torch.int32, device=packed.device)
+        weigh.launch((rows, 2, -(-side // _WEIGHTS_BLOCK)), packed, table, weights, side, taps, _WEIGHTS_BLOCK)
+        flat, channels, planar, carrier = target or (scratch, 0, False, None)
+        style = (channels, planar, carrier == torch.float64, BLOCK_PIXELS)
+        kernel.launch((rows * tiles,), packed, table, scratch, cache, weights, flat, tiles, side, taps, *style)
+
+
+OP = _Resample("resample")

@@ -1,24 +1,24 @@
-"""Rotation, affine and perspective. The centre (x, y) of an output pixel reads the input at
-
-    ((a x + b y + c) / (g x + h y + 1), (d x + e y + f) / (g x + h y + 1))
-
-Pillow fills every pixel that lands outside and cuts results off. torchvision's tensor code fades
-the border into the fill and rounds.
-"""
+"""Lowers rotations, affine maps and perspective to the matrix of homography.py."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torchvision.transforms.functional import _get_inverse_affine_matrix, _get_perspective_coeffs
 
 from ..recorded import PIL, RecordedImage, Unsupported
-from .arguments import fill_colour, filter_name, lowers, no_kernel
+from . import geometry, lookup
+from .arguments import fill_levels, filter_name, lowers, no_kernel, pair, pillow_fill
+from .homography import BICUBIC, BILINEAR, FADE_TO_BLACK, FADE_TO_FILL, NEAREST
 
-NEAREST, BILINEAR, BICUBIC, FADE_TO_BLACK, FADE_TO_FILL = range(5)
+_FIXED_POINT_LIMIT = 32768  # Pillow uses floats for positions past this.
+_QUARTER_TURNS = {90: Image.Transpose.ROTATE_90, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_270}
 
 
 def _as_fixed_point(matrix: Sequence[float]) -> list[float]:
@@ -30,21 +30,48 @@ def _as_fixed_point(matrix: Sequence[float]) -> list[float]:
     return result
 
 
+def _pillow_nearest(matrix: Sequence[float], height: int, width: int) -> tuple[Sequence[float], bool]:
+    """The affine matrix to use, and whether it is sure to pick Pillow's pixels."""
+    a, b, c, d, e, f = matrix
+    if b or d:
+        reach = max(abs(a) * width + abs(b) * height + abs(c), abs(d) * width + abs(e) * height + abs(f))
+        return (_as_fixed_point(matrix), True) if reach < _FIXED_POINT_LIMIT else (matrix, False)
+    # With no shear Pillow adds the scale up pixel by pixel, and its rounding errors decide ties.
+    for scale, shift, size in ((a, c, width), (e, f, height)):
+        added = np.cumsum([shift + scale * 0.5] + [scale] * (size - 1))
+        if not np.array_equal(np.floor(added), np.floor(scale * (np.arange(size) + 0.5) + shift)):
+            raise Unsupported("lands exactly between pixels; use bilinear interpolation")
+    return matrix, True
+
+
 def push(
     recorded: RecordedImage, matrix: Sequence[float], interpolation: Any, fill: Any, size: tuple[int, int] | None = None
-) -> None:
-    name = filter_name(interpolation)
+) -> RecordedImage:
+    name, is_pil = filter_name(interpolation), recorded.form == PIL
+    height, width = size or (recorded.height, recorded.width)
+    if min(height, width) < 1 or not all(map(math.isfinite, matrix)):
+        raise Unsupported("warps to nothing")
+    exact = is_pil
     if name == "nearest":
         method = NEAREST
-        if recorded.form == PIL and len(matrix) == 6 and (matrix[1] or matrix[3]):
-            matrix = _as_fixed_point(matrix)
+        if is_pil and len(matrix) == 6:
+            matrix, exact = _pillow_nearest(matrix, height, width)
     elif name == "bilinear":
-        method = BILINEAR if recorded.form == PIL else FADE_TO_BLACK if fill is None else FADE_TO_FILL
-    elif name == "bicubic" and recorded.form == PIL:
+        method = BILINEAR if is_pil else FADE_TO_BLACK if fill is None else FADE_TO_FILL
+    elif name == "bicubic" and is_pil:
         method = BICUBIC
     else:
         raise no_kernel(interpolation)
-    recorded.push("warp", method, *fill_colour(recorded, fill), *(*matrix, 0, 0)[:8], size=size)
+    if method != NEAREST or recorded.levels.dtype == torch.uint8:
+        recorded = lookup.for_mixing(recorded)
+    filled = fill_levels(recorded, fill)
+    # The border fades to level 0 on its way to the fill, which is the stock fade only if that level is black.
+    if filled is None or (method >= FADE_TO_BLACK and recorded.levels.values[::256].any()):
+        raise Unsupported("fills with a value that no pixel can have here; put it before ToTensor and Normalize")
+    recorded, colour = filled
+    recorded = recorded.push("warp", method, *colour, *(*matrix, 0, 0)[:8], size=size, exact=exact, gain=2)
+    # At a tie, the neighbouring pixel may have any level.
+    return recorded if exact or method != NEAREST else recorded._replace(bound=math.inf)
 
 
 @lowers("affine")
@@ -53,14 +80,17 @@ def affine(
     angle: float,
     translate: Sequence[float],
     scale: float,
-    shear: Sequence[float],
+    shear: float | Sequence[float],
     interpolation: Any = "nearest",
     fill: Any = None,
     center: Sequence[float] | None = None,
-) -> None:
+) -> RecordedImage:
+    if scale <= 0:
+        raise Unsupported("has a scale that is not positive")
+    shear = pair(shear) if isinstance(shear, (list, tuple)) else (shear, 0.0)
     if center is None:
         center = (recorded.width * 0.5, recorded.height * 0.5)
-    push(recorded, _get_inverse_affine_matrix(center, angle, translate, scale, shear), interpolation, fill)
+    return push(recorded, _get_inverse_affine_matrix(center, angle, translate, scale, shear), interpolation, fill)
 
 
 @lowers("rotate")
@@ -71,25 +101,29 @@ def rotate(
     expand: bool = False,
     center: Sequence[float] | None = None,
     fill: Any = None,
-) -> None:
+    translate: Sequence[float] | None = None,
+) -> RecordedImage:
+    height, width, angle = recorded.height, recorded.width, angle % 360.0
+    if recorded.form == PIL and not (center or translate):
+        if angle == 0:
+            return recorded
+        if angle in _QUARTER_TURNS and (angle == 180 or expand or height == width):
+            return geometry.transpose(recorded, _QUARTER_TURNS[int(angle)])
     if expand and recorded.form != PIL:
         raise Unsupported("expands a tensor; put it before the conversion from PIL")
-    height, width = recorded.height, recorded.width
-    radians = -math.radians(angle % 360.0)
+    radians = -math.radians(angle)
     cos, sin = round(math.cos(radians), 15), round(math.sin(radians), 15)
     x, y = center or (width / 2, height / 2)
-    c, f = cos * -x + sin * -y + x, -sin * -x + cos * -y + y
+    right, down = translate or (0, 0)
+    c, f = cos * (-x - right) + sin * (-y - down) + x, -sin * (-x - right) + cos * (-y - down) + y
     if expand:
         corners = ((0, 0), (width, 0), (0, height), (width, height))
         xs = [cos * x + sin * y + c for x, y in corners]
         ys = [-sin * x + cos * y + f for x, y in corners]
-        if center or angle % 90:
-            width, height = (math.ceil(max(side)) - math.floor(min(side)) for side in (xs, ys))
-        elif angle % 180:
-            width, height = height, width
+        width, height = (math.ceil(max(side)) - math.floor(min(side)) for side in (xs, ys))
         x, y = (recorded.width - width) / 2, (recorded.height - height) / 2
         c, f = cos * x + sin * y + c, -sin * x + cos * y + f
-    push(recorded, (cos, sin, c, -sin, cos, f), interpolation, fill, (height, width))
+    return push(recorded, (cos, sin, c, -sin, cos, f), interpolation, fill, (height, width))
 
 
 @lowers("perspective")
@@ -100,43 +134,38 @@ def perspective(
     interpolation: Any = "bilinear",
     fill: Any = None,
     coefficients: Sequence[float] | None = None,
-) -> None:
-    push(recorded, coefficients or _get_perspective_coeffs(startpoints, endpoints), interpolation, fill)
+) -> RecordedImage:
+    return push(recorded, coefficients or _get_perspective_coeffs(startpoints, endpoints), interpolation, fill)
 
 
-def _interpolate(values: list[torch.Tensor], t: torch.Tensor) -> torch.Tensor:
-    if len(values) == 2:
-        return values[0] + (values[1] - values[0]) * t
-    p, q, r, s = values
-    return q + t * (r - p + t * (2 * (p - q) + r - s + t * (q - p - r + s)))
+def pillow_rotate(
+    recorded: RecordedImage,
+    angle: float,
+    resample: int = 0,
+    expand: bool = False,
+    center: Sequence[float] | None = None,
+    translate: Sequence[float] | None = None,
+    fillcolor: Any = None,
+) -> RecordedImage:
+    return rotate(recorded, angle, resample, expand, center, pillow_fill(recorded, fillcolor), translate)
 
 
-def reference(image: torch.Tensor, height: int, width: int, method: float, *parameters: float) -> torch.Tensor:
-    fill = torch.tensor(parameters[:3], dtype=torch.float64, device=image.device)
-    a, b, c, d, e, f, g, h = parameters[3:]
-    rows, columns = image.shape[:2]
-    y = torch.arange(height, dtype=torch.float64, device=image.device)[:, None, None] + 0.5
-    x = torch.arange(width, dtype=torch.float64, device=image.device)[:, None] + 0.5
-    divisor = g * x + h * y + 1
-    x, y = ((a * x + b * y + c) / divisor).nan_to_num(-9), ((d * x + e * y + f) / divisor).nan_to_num(-9)
-    x, y = x.clamp(-9, columns + 9), y.clamp(-9, rows + 9)
-
-    def inside(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return (x >= 0) & (x < columns) & (y >= 0) & (y < rows)
-
-    def at(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        index = y.clamp(0, rows - 1).long() * columns + x.clamp(0, columns - 1).long()
-        return image.reshape(-1, 3).index_select(0, index.flatten()).view(height, width, 3).double()
-
-    def sample(read: Any) -> torch.Tensor:
-        top, left = (y - 0.5).floor(), (x - 0.5).floor()
-        taps = range(-1, 3) if method == BICUBIC else range(2)
-        lines = [_interpolate([read(top + j, left + i) for i in taps], x - 0.5 - left) for j in taps]
-        return _interpolate(lines, y - 0.5 - top)
-
-    if method in (FADE_TO_BLACK, FADE_TO_FILL):
-        result = sample(lambda y, x: at(y, x) * inside(y, x))
-        if method == FADE_TO_FILL:
-            result = (result - fill) * sample(lambda y, x: inside(y, x).double()) + fill
-        return (result + 0.5).clamp(0, 255).byte()
-    return torch.where(inside(y, x), at(y, x) if method == NEAREST else sample(at), fill).clamp(0, 255).byte()
+def pillow_transform(
+    recorded: RecordedImage,
+    size: Sequence[int],
+    method: Any,
+    data: Any = None,
+    resample: int = 0,
+    fill: int = 1,
+    fillcolor: Any = None,
+) -> RecordedImage:
+    width, height = map(operator.index, size)
+    if method == Image.Transform.EXTENT:
+        left, top, right, bottom = data
+        matrix = [(right - left) / width, 0, left, 0, (bottom - top) / height, top]
+    else:
+        count = {Image.Transform.AFFINE: 6, Image.Transform.PERSPECTIVE: 8}.get(method)
+        if count is None or len(data) < count:
+            raise Unsupported("is neither an affine nor a perspective transform")
+        matrix = [float(value) for value in data[:count]]
+    return push(recorded, matrix, resample, pillow_fill(recorded, fillcolor), (height, width))

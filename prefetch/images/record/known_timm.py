@@ -16,12 +16,12 @@ from .stand_ins import LazyImage, recorded_of
 from .tracing import Amended, recording, traced
 
 
-def _affine(recorded: RecordedImage, size: Any, method: Any, matrix: Any, resample: Any, fillcolor: Any = None) -> None:
-    warp.push(recorded, matrix, resample, _fill(recorded, fillcolor))
+def _affine(recorded: RecordedImage, size: Any, method: Any, matrix: Any, resample: Any, fillcolor: Any = None) -> Any:
+    return warp.push(recorded, matrix, resample, _fill(recorded, fillcolor))
 
 
-def _rotate(recorded: RecordedImage, angle: float, resample: Any, fillcolor: Any = None) -> None:
-    warp.rotate(recorded, angle, resample, fill=_fill(recorded, fillcolor))
+def _rotate(recorded: RecordedImage, angle: float, resample: Any, fillcolor: Any = None) -> Any:
+    return warp.rotate(recorded, angle, resample, fill=_fill(recorded, fillcolor))
 
 
 def _fill(recorded: RecordedImage, colour: Any) -> Any:
@@ -30,18 +30,17 @@ def _fill(recorded: RecordedImage, colour: Any) -> Any:
     return colour
 
 
-def _posterize(recorded: RecordedImage, bits: int) -> None:
+def _posterize(recorded: RecordedImage, bits: int) -> Any:
     if bits < 1:
-        colour.brightness(recorded, 0)
-    elif bits < 8:
-        colour.posterize(recorded, bits)
+        return colour.brightness(recorded, 0)
+    return colour.posterize(recorded, bits) if bits < 8 else recorded
 
 
 _GEOMETRY = {"shear_x", "shear_y", "rotate", *(f"translate_{a}_{b}" for a in "xy" for b in ("rel", "abs"))}
 _TRANSFORM = recording(_affine, Image.Image.transform)
 _ROTATE = recording(_rotate, Image.Image.rotate)
 _ERASE = recording(erase.erase, functional.erase)
-_COLOUR: dict[str, Callable[..., None]] = {
+_COLOUR: dict[str, Callable[..., Any]] = {
     "auto_contrast": tone.autocontrast,
     "brightness": colour.brightness,
     "color": colour.saturation,

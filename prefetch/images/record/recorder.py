@@ -18,8 +18,8 @@ from torchvision import tv_tensors
 
 from ..._torch_private import tree_flatten, tree_unflatten
 from ...monitor.stats import CPU, HELD, BatchStats
-from ..pixels import Pixels, Window
-from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage
+from ..pixels import Pixels, snapshot
+from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage, trimmed
 from . import known
 from .stand_ins import LazyImage, recorded_of, stand_in
 
@@ -41,12 +41,6 @@ def is_image(value: Any) -> bool:
         and value.numel() > 0
         and value.device.type == "cpu"
     )
-
-
-def _start(value: Any) -> Any:
-    if isinstance(value, Image.Image):
-        return stand_in(RecordedImage.of(value, PIL, len(value.mode), value.height, value.width))
-    return stand_in(RecordedImage.of(value, TENSOR if type(value) is torch.Tensor else TV_IMAGE, *value.shape))
 
 
 def _why_not_an_image(value: Any) -> str:
@@ -73,7 +67,7 @@ class Recorder:
         self._pending: list[str] = []  # The transforms in the recorded image that is being recorded.
         self._blame = ""  # Why the last recorded image was given up.
         self._copies: dict[int, Pixels] = {}  # Of this sample's images, by their id.
-        self._windows: dict[Pixels, Window] = {}
+        self._finished: list[Any] = []
 
     def enter(self, transform: Any, original: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
         """A hooked call: `original(transform, *inputs)`, recorded."""
@@ -131,9 +125,6 @@ class Recorder:
             if self._depth > 1:
                 return self._compute(image, "its Compose is called by other code and ends in a PIL image")
             return self._compute(image, "the Compose ends in a PIL image; end it with ToTensor")
-        if not recorded.calls and not isinstance(recorded.origin, Pixels) and recorded.form == PIL:
-            self._pending.clear()
-            return recorded.origin
         return self._finish(recorded)
 
     def run(self, transform: Any, image: Any) -> Any:
@@ -167,7 +158,7 @@ class Recorder:
             if not is_image(image):
                 self._flush(self._blame or _why_not_an_image(image))
                 return driver(transform, image)
-            image = _start(image)
+            image = self._start(image)
         result = driver(transform, image)
         if self._pending and recorded_of(result) is None:
             self._blame = f"{_name(transform)} reads the pixels itself; move it first"
@@ -197,31 +188,27 @@ class Recorder:
         self._pending.clear()
 
     def _finish(self, recorded: RecordedImage) -> Any:
-        recorded = recorded.followed_by()
-        source = recorded.source()
-        if source is not recorded.origin:
-            # Several views of one image share a copy, unless the image changed between them.
-            earlier = self._copies.get(id(recorded.origin))
-            if earlier is not None and _same_pixels(earlier, source):
-                source = earlier
-            self._copies[id(recorded.origin)] = source
-            recorded.origin = source
-        if source.shrinks:
-            self.shrink_later(source, recorded.first_view.window())
-        recorded.names += tuple(self._pending)
+        image = stand_in(recorded._replace(names=(*recorded.names, *self._pending)), self.stats)
         self._pending.clear()
-        return stand_in(recorded, self.stats)
+        self._finished.append(image)
+        return image
 
-    def shrink_later(self, source: Pixels, window: Window) -> None:
-        self._windows[source] = window.union(self._windows.get(source, window))
+    def _start(self, value: Any) -> Any:
+        # Several views of one image share a copy, unless the image changed between them.
+        source, earlier = snapshot(value), self._copies.get(id(value))
+        if earlier is not None and _same_pixels(earlier, source):
+            source = earlier
+        self._copies[id(value)] = source
+        form = PIL if isinstance(value, Image.Image) else TENSOR if type(value) is torch.Tensor else TV_IMAGE
+        return stand_in(RecordedImage.of(source, form, source.channels, source.height, source.width))
 
     def end_sample(self) -> None:
         """Let go of pixels that no view reads, so that a batch of large photos stays small."""
-        if self._windows:
-            for source, window in self._windows.items():
-                source.shrink(window)
-            self._windows.clear()
-            self._copies.clear()
+        images = [image for image in self._finished if recorded_of(image) is not None]
+        for image, recorded in zip(images, trimmed([image.recorded for image in images])):
+            image.recorded = recorded
+        self._finished.clear()
+        self._copies.clear()
 
 
 def _name(transform: Any) -> str:

@@ -23,16 +23,14 @@ from . import active
 from .stand_ins import recorded_of, stand_in
 
 
-def recording(lowering: Callable[..., None], function: Callable[..., Any]) -> Callable[..., Any]:
+def recording(lowering: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, except that for a stand-in it only extends the recorded image."""
 
     def call(image: Any, *args: Any, **kwargs: Any) -> Any:
         recorded = recorded_of(image)
         if recorded is not None:
-            recorded = recorded.followed_by(Call(function, args, kwargs))
             try:
-                lowering(recorded, *args, **kwargs)
-                return stand_in(recorded)
+                return stand_in(recorded.lowered(lowering, Call(function, args, kwargs)))
             except Unsupported as error:
                 reason = str(error)
             except (TypeError, ValueError, KeyError, RuntimeError, ZeroDivisionError) as error:

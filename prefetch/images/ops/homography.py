@@ -1,32 +1,94 @@
-"""See ../ops/warp.py."""
+"""The warp op. The centre (x, y) of an output pixel reads the input at
 
-import triton
-import triton.language as tl
+    ((a x + b y + c) / (g x + h y + 1), (d x + e y + f) / (g x + h y + 1))
 
-from ..ops import warp as op
-from .common import HEIGHT, PARAMETERS, SOURCE_HEIGHT, SOURCE_WIDTH, WIDTH, Value, Values, clip, images, integer, tile
+Pillow fills every pixel that lands outside and cuts results off. torchvision's tensor code fades
+the border into the fill and rounds.
+"""
 
-NEAREST, BILINEAR, BICUBIC = map(tl.constexpr, (op.NEAREST, op.BILINEAR, op.BICUBIC))
-FADE_TO_FILL = tl.constexpr(op.FADE_TO_FILL)
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..kernels.common import (
+    HEIGHT,
+    PARAMETERS,
+    SOURCE_HEIGHT,
+    SOURCE_WIDTH,
+    WIDTH,
+    Value,
+    Values,
+    clip,
+    images,
+    integer,
+    tile,
+)
+from ..kernels.lazy import jit
+from .op import PixelOp
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+NEAREST, BILINEAR, BICUBIC, FADE_TO_BLACK, FADE_TO_FILL = range(5)
 
 
-@triton.jit
+def _interpolate(values: list[torch.Tensor], t: torch.Tensor) -> torch.Tensor:
+    if len(values) == 2:
+        return values[0] + (values[1] - values[0]) * t
+    p, q, r, s = values
+    return q + t * (r - p + t * (2 * (p - q) + r - s + t * (q - p - r + s)))
+
+
+def reference(image: torch.Tensor, height: int, width: int, method: float, *parameters: float) -> torch.Tensor:
+    fill = torch.tensor(parameters[:3], dtype=torch.float64, device=image.device)
+    a, b, c, d, e, f, g, h = parameters[3:]
+    rows, columns = image.shape[:2]
+    y = torch.arange(height, dtype=torch.float64, device=image.device)[:, None, None] + 0.5
+    x = torch.arange(width, dtype=torch.float64, device=image.device)[:, None] + 0.5
+    divisor = g * x + h * y + 1
+    x, y = ((a * x + b * y + c) / divisor).nan_to_num(-9), ((d * x + e * y + f) / divisor).nan_to_num(-9)
+    x, y = x.clamp(-9, columns + 9), y.clamp(-9, rows + 9)
+
+    def inside(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return (x >= 0) & (x < columns) & (y >= 0) & (y < rows)
+
+    def at(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        index = y.clamp(0, rows - 1).long() * columns + x.clamp(0, columns - 1).long()
+        return image.reshape(-1, 3).index_select(0, index.flatten()).view(height, width, 3).double()
+
+    def sample(read: Any) -> torch.Tensor:
+        top, left = (y - 0.5).floor(), (x - 0.5).floor()
+        taps = range(-1, 3) if method == BICUBIC else range(2)
+        lines = [_interpolate([read(top + j, left + i) for i in taps], x - 0.5 - left) for j in taps]
+        return _interpolate(lines, y - 0.5 - top)
+
+    if method in (FADE_TO_BLACK, FADE_TO_FILL):
+        result = sample(lambda y, x: at(y, x) * inside(y, x))
+        if method == FADE_TO_FILL:
+            result = (result - fill) * sample(lambda y, x: inside(y, x).double()) + fill
+        return (result + 0.5).clamp(0, 255).byte()
+    return torch.where(inside(y, x), at(y, x) if method == NEAREST else sample(at), fill).clamp(0, 255).byte()
+
+
+@jit
 def _at(source: Value, y: Value, x: Value, rows: Value, columns: Value, shift: Value, fade: Value) -> Value:
     level = tl.load(source + (clip(y, 0, rows - 1) * columns + clip(x, 0, columns - 1))) >> shift & 255
     return tl.where(fade & ((y < 0) | (y >= rows) | (x < 0) | (x >= columns)), 0, level).to(tl.float64)
 
 
-@triton.jit
+@jit
 def _linear(p: Value, q: Value, t: Value) -> Value:
     return p + (q - p) * t
 
 
-@triton.jit
+@jit
 def _cubic(p: Value, q: Value, r: Value, s: Value, t: Value) -> Value:
     return q + t * (r - p + t * (2.0 * (p - q) + r - s + t * (q - p - r + s)))
 
 
-@triton.jit
+@jit
 def _line(
     source: Value, y: Value, x: Value, t: Value, rows: Value, columns: Value, shift: Value, method: Value
 ) -> Value:
@@ -40,20 +102,20 @@ def _line(
     return result
 
 
-@triton.jit
+@jit
 def _split(position: Value) -> Values:
     first = tl.floor(position - 0.5)
     return first.to(tl.int32), position - 0.5 - first
 
 
-@triton.jit
+@jit
 def _covered(first: Value, t: Value, size: Value) -> Value:
     return _linear(
         ((first >= 0) & (first < size)).to(tl.float64), ((first >= -1) & (first < size - 1)).to(tl.float64), t
     )
 
 
-@triton.jit(do_not_specialize=["table", "tiles", "columns"])
+@jit
 def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
@@ -92,3 +154,6 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
             word |= clip(level, 0.0, 255.0).to(tl.int32) << shift
             shift += 8
     tl.store(target + pixel, word, pixel < integer(row + HEIGHT) * width)
+
+
+PixelOp("warp", reference, kernel)

@@ -1,0 +1,172 @@
+"""Which input pixels a view's output pixels read, and with what weights, as Pillow works them out.
+
+Weights are found in float64 and rounded to 22 bits. `taps_of` is the reference, and `weigh` the kernel. For each
+image and axis, the kernel writes `taps + 1` lines of `side` int32 values. The first line holds each output
+position's first input position, or -1 where the output is fill.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..kernels.common import Value, clip, integer, table_row
+from ..kernels.lazy import jit
+from ..view import (
+    BICUBIC,
+    BILINEAR,
+    BOX,
+    CONSTANT,
+    LANCZOS,
+    NEAREST_EXACT,
+    NEAREST_PILLOW,
+    NEAREST_TORCH,
+    REFLECT,
+    SUPPORT,
+    SYMMETRIC,
+    VALUE,
+    Axis,
+)
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+BITS = 22
+ONE = 1 << BITS
+PI = math.pi
+HAMMING_MEAN, HAMMING_SWING = np.float32([0.54, 0.46]).tolist()  # Pillow has them as float32.
+
+# The columns of a resample's table row. Each axis has AXIS_COLUMNS of its own, at ROWS_AT and COLUMNS_AT.
+SPACE, ORIGIN, CHANNEL, TARGET, LEVELS, METHOD, REACH, DOWN_FIRST, PADDING, FILL = range(10)
+STRIDE, TAPS, LENGTH, RESIZED, LOW, HIGH, FIRST, STEP, SIZE, BOX_START, BOX_LENGTH, AXIS_COLUMNS = range(12)
+ROWS_AT = FILL + 3
+COLUMNS_AT = ROWS_AT + AXIS_COLUMNS
+COLUMNS = COLUMNS_AT + AXIS_COLUMNS
+
+
+def _sinc(x: np.ndarray) -> np.ndarray:
+    angle = np.where(x == 0, 1.0, x * PI)
+    return np.where(x == 0, 1.0, np.sin(angle) / angle)
+
+
+def _filter(signed: np.ndarray, method: int) -> np.ndarray:
+    x = np.abs(signed)
+    if method == BILINEAR:
+        return np.maximum(1.0 - x, 0.0)
+    if method == BICUBIC:
+        outer = np.where(x < 2.0, (((x - 5) * x + 8) * x - 4) * -0.5, 0.0)
+        return np.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1, outer)
+    if method == BOX:
+        return ((signed > -0.5) & (signed <= 0.5)).astype(np.float64)
+    if method == LANCZOS:
+        return np.where(x < 3.0, _sinc(x) * _sinc(x / 3), 0.0)
+    return np.where(x == 0, 1.0, np.where(x < 1.0, _sinc(x) * (HAMMING_MEAN + HAMMING_SWING * np.cos(x * PI)), 0.0))
+
+
+def taps_of(axis: Axis, method: int, padding: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each output position: the input positions, their weights, and whether it is fill."""
+    count = axis.high - axis.low
+    u = axis.origin + axis.step * np.arange(axis.size) - axis.low
+    filled = ((u < 0) | (u >= count)) & (padding in (CONSTANT, VALUE))
+    if padding in (REFLECT, SYMMETRIC):
+        repeated = padding == SYMMETRIC
+        u = np.where(u < 0, -u - repeated, np.where(u >= count, 2 * count - 2 + repeated - u, u))
+    u = u.clip(0, count - 1) + axis.low
+
+    scale = axis.scale
+    if not axis.is_resized or method not in SUPPORT:
+        if method == NEAREST_PILLOW:  # It adds the scale up, and the errors decide ties.
+            u = np.cumsum([axis.box_start + scale * 0.5] + [scale] * axis.resized)[u]
+        elif method in (NEAREST_TORCH, NEAREST_EXACT):
+            u = (u + 0.5 * (method == NEAREST_EXACT)).astype(np.float32) * np.float32(scale)
+        positions = np.minimum(u.astype(np.int64), axis.length - 1)[:, None]
+        return positions, np.full(positions.shape, ONE), filled
+
+    stretch = max(scale, 1.0)
+    centre, support = axis.box_start + (u[:, None] + 0.5) * scale, SUPPORT[method] * stretch
+    positions = np.maximum((centre - support + 0.5).astype(np.int64), 0) + np.arange(int(axis.taps(method)))
+    end = np.minimum((centre + support + 0.5).astype(np.int64), axis.length)
+    weights = np.where(positions < end, _filter((positions - centre + 0.5) * (1.0 / stretch), method), 0.0)
+    total = np.cumsum(weights, axis=1)[:, -1:]
+    weights /= np.where(total == 0, 1.0, total)
+    return np.minimum(positions, end - 1), (weights * ONE + np.copysign(0.5, weights)).astype(np.int64), filled
+
+
+@jit
+def _sinc_of(angle: Value) -> Value:
+    return tl.where(angle == 0, 1.0, tl.sin(angle) / tl.where(angle == 0, 1.0, angle))
+
+
+@jit
+def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: Value) -> Value:
+    signed = (position.to(tl.float64) - centre + 0.5) * squeeze
+    x, pi = tl.abs(signed), tl.full([1], PI, tl.float64)
+    if method == BILINEAR:
+        weight = tl.maximum(1.0 - x, 0.0)
+    elif method == BICUBIC:
+        outer = tl.where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)
+        weight = tl.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, outer)
+    elif method == BOX:
+        weight = ((signed > -0.5) & (signed <= 0.5)).to(tl.float64)
+    elif method == LANCZOS:
+        weight = tl.where(x < 3.0, _sinc_of(x * pi) * _sinc_of(x / 3.0 * pi), 0.0)
+    else:
+        window = HAMMING_MEAN + HAMMING_SWING * tl.cos(x * pi)
+        weight = tl.where(x == 0, 1.0, tl.where(x < 1.0, _sinc_of(x * pi) * window, 0.0))
+    return tl.where(position < end, weight, 0.0)
+
+
+@jit
+def weigh(packed: Value, table: Value, weights: Value, side: Value, taps: Value, BLOCK: tl.constexpr) -> None:
+    row = table_row(packed, table, tl.program_id(0), COLUMNS)
+    axis = row + ROWS_AT + tl.program_id(1) * AXIS_COLUMNS
+    x = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    live = x < integer(axis + SIZE)
+    line = weights + (tl.program_id(0) * 2 + tl.program_id(1)).to(tl.int64) * (taps + 1) * side + x
+    method, padding = integer(row + METHOD), integer(row + PADDING)
+    length, resized, low = integer(axis + LENGTH), integer(axis + RESIZED), integer(axis + LOW)
+
+    count = integer(axis + HIGH) - low
+    u = integer(axis + FIRST) + integer(axis + STEP) * x - low
+    filled = ((u < 0) | (u >= count)) & ((padding == CONSTANT) | (padding == VALUE))
+    if (padding == REFLECT) | (padding == SYMMETRIC):
+        repeated = (padding == SYMMETRIC).to(tl.int32)
+        u = tl.where(u < 0, -u - repeated, tl.where(u >= count, 2 * count - 2 + repeated - u, u))
+    u = clip(u, 0, count - 1) + low
+
+    box_start, box_length, reach = tl.load(axis + BOX_START), tl.load(axis + BOX_LENGTH), tl.load(row + REACH)
+    scale = tl.where(box_length != 0, box_length, length.to(tl.float64)) / resized.to(tl.float64)
+    if ((length != resized) | (box_length != 0)) & (reach != 0):
+        stretch = tl.maximum(scale, 1.0)
+        squeeze = 1.0 / stretch
+        centre = box_start + (u.to(tl.float64) + 0.5) * scale
+        support = reach * stretch
+        u = tl.maximum((centre - support + 0.5).to(tl.int32), 0)
+        end = tl.minimum((centre + support + 0.5).to(tl.int32), length)
+        used = integer(axis + TAPS)
+        total = tl.zeros([BLOCK], tl.float64)
+        tap = 0
+        while tap < used:
+            total += _weight(u + tap, end, centre, squeeze, method)
+            tap += 1
+        total = tl.where(total == 0, 1.0, total)
+        tap = 0
+        while tap < used:
+            weight = _weight(u + tap, end, centre, squeeze, method) / total * ONE
+            tl.store(line + (tap + 1) * side, (weight + tl.where(weight < 0, -0.5, 0.5)).to(tl.int32), live)
+            tap += 1
+    else:
+        if method == NEAREST_PILLOW:
+            position = tl.zeros([BLOCK], tl.float64) + (box_start + scale * 0.5)
+            added = 0
+            while added < resized:
+                position = tl.where(added < u, position + scale, position)
+                added += 1
+            u = position.to(tl.int32)
+        elif (method == NEAREST_TORCH) | (method == NEAREST_EXACT):
+            u = ((u.to(tl.float32) + tl.where(method == NEAREST_EXACT, 0.5, 0.0)) * scale.to(tl.float32)).to(tl.int32)
+        u = tl.minimum(u, length - 1)
+        tl.store(line + side, tl.full([BLOCK], ONE, tl.int32), live)
+    tl.store(line, tl.where(filled, -1, u), live)
