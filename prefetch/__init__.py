@@ -6,6 +6,7 @@ The names here are the whole public interface. Every module below is private.
 from . import _moved
 from ._errors import ImageDecodeError
 from ._options import Cache
+from ._version import __version__ as __version__
 from .datasets.arrays import ArrayDataset
 from .datasets.generated import Generated
 from .datasets.sharded import Sharded

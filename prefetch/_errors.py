@@ -20,21 +20,45 @@ class ImageDecodeError(OSError):
 
     __module__ = "prefetch"
     _original: type[Exception] = OSError
+    _message: str | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() if self._message is None else self._message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return decode_error, (self._original, str(self))
+        return decode_error, (self._original, str(self), fields_of(self))
 
 
 @functools.cache
 def _joined_with(original: type[Exception]) -> type[ImageDecodeError]:
     if issubclass(ImageDecodeError, original):
         return ImageDecodeError
-    members = {"_original": original, "__module__": "prefetch"}
+    members = {"_original": original, "__module__": "prefetch", "__init__": OSError.__init__}
     return type("ImageDecodeError", (ImageDecodeError, original), members)
 
 
-def decode_error(original: Any, message: str) -> ImageDecodeError:
-    return _joined_with(original)(message)
+def fields_of(error: BaseException) -> dict[str, Any]:
+    """What an `except` clause may read, but for `args`."""
+    built_in = ("errno", "strerror", "filename", "filename2") if isinstance(error, OSError) else ()
+    return {**vars(error), **{name: getattr(error, name) for name in built_in if getattr(error, name) is not None}}
+
+
+def decode_error(original: Any, message: str, fields: dict[str, Any] | None = None) -> ImageDecodeError:
+    error = _joined_with(original)(message)
+    for name, value in {**(fields or {}), "_message": message}.items():
+        setattr(error, name, value)
+    return error
+
+
+def about_file(error: Exception, message: str) -> Exception:
+    """An error of the same type and with the same fields, whose message is this one."""
+    try:
+        return decode_error(type(error), message, fields_of(error)).with_traceback(error.__traceback__)
+    except TypeError:  # Some types cannot also be an OSError, such as the SyntaxError for a broken PNG.
+        error.args = (message, *error.args[1:])
+        if isinstance(error, SyntaxError):
+            error.msg = message
+        return error
 
 
 def warn(message: str) -> None:

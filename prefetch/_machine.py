@@ -31,7 +31,7 @@ def _cgroup_numbers(*names: str) -> list[int]:
 
 def cores() -> float:
     """The cores for this rank, by affinity and by the container's quota."""
-    count: float = len(os.sched_getaffinity(0))
+    count: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return (min(count, quota[0] / quota[1]) if quota else count) / local_ranks()
 
@@ -48,6 +48,15 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return free_memory()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def run_queue_seconds() -> float:
+    """How long this thread has waited for a core, where the kernel keeps count."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as counts:
+            return int(counts.read(100).split()[1]) / 1e9
+    except OSError:
+        return 0.0
 
 
 def size_text(size: float) -> str:

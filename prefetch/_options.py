@@ -57,10 +57,12 @@ class Options:
     seed: int | None
     cache: Any
     on_error: str
+    decode: str = "cpu"
 
     def __post_init__(self) -> None:
         _check_choice("offload", self.offload, "auto", True, False)
         _check_choice("on_error", self.on_error, "raise", "replace")
+        _check_choice("decode", self.decode, "cpu", "gpu")
         _check_choice("dtype", self.dtype, None, torch.float32, torch.float16, torch.bfloat16, torch.float64)
         _check_choice("memory_format", self.memory_format, None, torch.contiguous_format, torch.channels_last)
         check_count("depth", self.depth)
@@ -76,6 +78,10 @@ class Options:
             object.__setattr__(self, "cache", Cache(self.cache))
         if self.device is not None:
             object.__setattr__(self, "device", _checked_device(self.device))
+        if self.decode == "gpu" and not (self.device.type == "cuda" if self.device else torch.cuda.is_available()):
+            raise ValueError('decode="gpu" needs a CUDA device, and none is in use. Leave it out to decode on the CPU.')
+        if self.decode == "gpu" and self.offload is False and self.augment is None:
+            raise ValueError('decode="gpu" leaves no pixels for transforms on the CPU. Leave offload=False out.')
 
     def resolve_device(self) -> torch.device:
         device = self.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -92,7 +98,12 @@ def _checked_device(value: Any) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda":
-        raise ValueError(f"device={value!r} is neither a CUDA device nor the CPU")
+        try:
+            torch.empty(0, device=device)
+        except Exception as error:  # Each back end has a type of its own for this.
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise ValueError(f"device={value!r}, but torch cannot use it here ({cause}). Leave it out.") from error
+        return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"device={value!r}, but torch sees {torch.cuda.device_count()} CUDA devices. "

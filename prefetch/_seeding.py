@@ -26,6 +26,11 @@ def batch_seed(key: int, number: int) -> int:
     return (key + number * (key >> 31 | 1)) & _LOW_63
 
 
+def set_epoch_seed(key: int) -> int:
+    """For a set_epoch that draws, so that every copy of the dataset draws alike."""
+    return key_of("set_epoch", key)
+
+
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed every GPU.

@@ -22,6 +22,8 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 is_profiling = torch._C._autograd._profiler_enabled
 tensor_without_data: Any = torch.Tensor._make_wrapper_subclass
+swap_tensor_impl: Any = torch._C._swap_tensor_impl
+refuse_data_pointer: Any = torch._C._set_throw_on_mutable_data_ptr
 
 
 def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
@@ -35,6 +37,15 @@ def current_stream_handle(device_index: int) -> int:
 
 def has_call_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def reported_length(loader: torch.utils.data.DataLoader[Any]) -> int | None:
+    """The length that a stream gave when somebody last asked for the loader's."""
+    return getattr(loader, "_IterableDataset_len_called", None)
 
 
 def has_stock_iteration(loader: torch.utils.data.DataLoader[Any]) -> bool:

@@ -1,253 +1,198 @@
-"""Runs epochs: what iter(), next(), set_epoch() and the saved state do."""
+"""Runs epochs: what iter(), next(), set_epoch(), close() and the saved state do.
+
+What always holds:
+
+- Each iter() reads the loader's settings afresh, and the policy schedules the epoch afresh. Work
+  that was done ahead survives only if it is what this schedule asks for.
+- A pipeline serves one iterator at a time. It outlives that iterator only as `_kept`, and only if
+  the policy keeps workers. The assembly owns every pipeline, so close() reaches them all.
+- The position counts delivered batches, never those that were read ahead.
+- Everything but handing out the rest of a group happens under `lock`. close() first sets `_closing`,
+  which makes a next() that waits let go of it.
+- Workers and memory belong to the process that made them. A forked child starts with none.
+"""
 
 from __future__ import annotations
 
+import atexit
+import multiprocessing.util  # noqa: F401  Its exit handler kills workers, so it must be registered before ours.
 import os
+import threading
 import time
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from . import assembly
 from ._options import Options
 from .assembly import Assembly
-from .epochs import order
-from .epochs.epochs import Epochs
-from .epochs.position import Position
+from .epochs.policy import EpochPolicy
+from .epochs.schedule import Schedule
+from .epochs.seeded import Seeded
+from .epochs.unseeded import Unseeded
 from .monitor.meter import Meter
-from .monitor.watch import Watch
-from .readers.kinds import Kind, kind_of
-from .readers.table import split
+from .readers import source_of
+from .readers.checks import Checks
+from .run import Run
 from .transport.pipeline import Pipeline
-from .transport.staging import Staged
-from .transport.stream import NoStream, stream_for
+from .transport.stream import NoStream, Stream, stream_for
+from .workers.copies import WorkerCopies
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_inherited: list[Assembly | None] = []  # A child must not free its parent's CUDA objects, so it keeps them.
 
 
 class Engine:
-    def __init__(self, loader: Any, options: Options, *, read_ahead: bool = True, is_trial: bool = False) -> None:
+    parts: Assembly | None = None
+
+    def __init__(self, loader: Any, options: Options, *, reads_ahead: bool = True, is_quiet: bool = False) -> None:
         self.loader = loader
         self.options = options
-        self.kind = kind_of(loader)
-        assembly.check(loader, self.kind, options)
+        self.source = source_of(loader, options)
+        self.source.check()
+        self.policy: EpochPolicy = Unseeded(loader) if options.seed is None else Seeded(loader, options.seed)
         self.meter = Meter()
+        self.checks = None if is_quiet else Checks(options)
         self.device: torch.device | None = None
-        self.stream = NoStream()
-        self.parts: Assembly | None = None
-        self._read_ahead = read_ahead
-        self._seeded = options.seed is not None
-        self._watch = None if is_trial else Watch(loader, self.kind, options)
-        self._epochs = Epochs(loader, self.kind, options.seed)
-        self._position = Position()
-        self._owner = os.getpid()
-        self._announce = False  # Without seed=: set_epoch was called for the next iter().
-        self._keeps_seed = False  # Without seed=: the unwrapped loader would now have persistent workers.
-        self._aim: tuple[int, int] | None = None  # The epoch and batch that the pipeline gives next.
-        self._run: object | None = None  # The token of the iterator that is current.
-        self._broken: object | None = None  # That of one which cannot go on.
-        self._is_first = True
-        self._group_on_device: tuple[Any, list[torch.Tensor]] = (None, [])
-        self._group: list[Any] = []  # The rest of the last parcel's batches, last first.
+        self.stream: Stream = NoStream()
+        self.lock = threading.RLock()
+        self.waiting_in: int | None = None  # The thread that is inside next().
+        self._closing = threading.Event()
+        self._reads_ahead = reads_ahead
+        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
+        self._kept: Pipeline | None = None
+        self._copies: WorkerCopies | None = None
+        _engines.add(self)
 
-    def begin(self) -> object:
+    def start(self) -> Run:
         started = time.perf_counter()
-        self.end(self._run)
-        parts = self._parts()
-        if parts.pipeline is None:
-            parts.choose()
-            if self._watch:
-                self._watch.before_start(parts.workers)
-        self._position.begin()
-        self._follow_sampler()
+        with self.lock:
+            self.source = source_of(self.loader, self.options)
+            run = self._next_run()
+            if self.parts is None:
+                if self.device is None:
+                    self.device = self.options.resolve_device()
+                    self.stream = stream_for(self.device, self.options.depth)
+                self.parts = Assembly(self.options, self.device, self.stream, self._closing)
+            self.parts.prepare(self.source)
+            if self.checks:
+                self.checks.before_epoch(self.source)
+            if self._copies and not self._copies.are_current(self.source):
+                self.fail(self._kept)
+            run.follow(self.launch(self.policy.open(self.source.order())), self.source, self.stream)
+            self.meter.begin(time.perf_counter() - started, self.source.workers)
+            return run
+
+    def _next_run(self) -> Run:
+        """With one set of workers, torch starts its one iterator again. With `seed=`, the old one is refused."""
+        if self.policy.keeps_workers:
+            for old in list(self._runs):
+                old.leave(
+                    "a second iter() has taken over this CudaPrefetcher's epoch: with seed= it runs one iterator at "
+                    "a time. For a second pass meanwhile, iterate copy.copy(loader)."
+                )
+                if not self.policy.repeatable:
+                    return old
+                self._runs.discard(old)
+        self._runs.add(run := Run(self))
+        return run
+
+    def launch(self, schedule: Schedule) -> Pipeline:
+        """A pipeline that has started on this schedule."""
+        assert self.parts is not None
+        pipeline, keeps = self._kept, self.policy.keeps_workers and self.source.workers > 0
         try:
-            if self._seeded:
-                self._seek(*self._position.upcoming())
-            else:
-                self._start_unseeded(parts)
+            if self._copies is not None:
+                self._copies.after_set_epoch()
+            if pipeline is None:
+                self._copies = WorkerCopies(self.source) if keeps and self.policy.repeatable else None
+                pipeline = self.parts.build(self.source, schedule, keeps_workers=keeps, reads_ahead=self._reads_ahead)
+                self._kept = pipeline if keeps else None
+            if self._copies is not None:
+                self._copies.guard(schedule)
+            pipeline.start(schedule)
         except BaseException:
-            self._stop()
+            self.fail(pipeline)
             raise
-        self._run, self._is_first = object(), True
-        self.meter.begin(time.perf_counter() - started, parts.workers)
-        return self._run
+        return pipeline
 
-    def _parts(self) -> Assembly:
-        if self.device is None:
-            self.device = self.options.resolve_device()
-            self.stream = stream_for(self.device, self.options.depth)
-        if self.parts is None:
-            self.parts = Assembly(self.loader, self.kind, self.options, self.device, self.stream)
-            self._close_parts = weakref.finalize(self, self.parts.close)
-        return self.parts
+    def release(self, pipeline: Pipeline, *, goes_on: bool) -> None:
+        """Its iterator is done with it. If it `goes_on`, the next iter() will probably be the next epoch."""
+        self.policy.end()
+        if pipeline is not self._kept:
+            assert self.parts is not None
+            self.parts.stop(pipeline)
+        elif goes_on:
+            pipeline.leave_epoch()
 
-    def _pipeline(self, parts: Assembly) -> Pipeline:
-        return parts.pipeline or parts.build(self._epochs.base_seed, read_ahead=self._read_ahead)
-
-    def _start_unseeded(self, parts: Assembly) -> None:
-        schedule = self._epochs.unseeded(
-            self._position.epoch, self._announce, parts.grouping, fresh=not self._keeps_seed
-        )
-        self._announce = False
-        self._keeps_seed = self.kind in (Kind.MAP, Kind.STREAM) and self.loader.persistent_workers
-        self._pipeline(parts).start(schedule)
-
-    def _follow_sampler(self) -> None:
-        epoch = self._epochs.set_on_sampler() if self._seeded else None
-        if epoch is not None:
-            self._position.set_epoch(epoch, running=False)
-
-    def _seek(self, epoch: int, batch: int) -> None:
-        """Keep the read-ahead if it is for this place, else drop it."""
-        parts = self._parts()
-        pipeline, aim = parts.pipeline, self._aim
-        # Lightning stops at len(), and leaves the epoch's end untaken.
-        if pipeline and aim and (aim[0] + 1, 0) == (epoch, batch) and self.kind is not Kind.OPAQUE:  # noqa: SIM102
-            if pipeline.is_at_end(block=False):
-                pipeline.pop()
-                self._aim = (epoch, batch)
-        if pipeline is None or self._aim != (epoch, batch):
-            self._aim = None
-            schedule = self._epochs.seeded(epoch, batch, parts.grouping)
-            self._pipeline(parts).start(schedule)
-            self._aim = (epoch, batch)
-
-    def next(self, run: object) -> Any:
-        if run is not self._run:
-            if run is self._broken:
-                raise RuntimeError("this epoch has failed, and its workers are gone; call iter() to start another")
-            raise StopIteration
-        if self._group:
-            if not self.stream.is_same_caller():
-                self.stream.hand_over(*self._group_on_device, counted=False)
-            self._position.batch += 1
-            return self._group.pop()
-        arrived, is_first = time.perf_counter(), self._is_first
-        self._is_first = False
-        try:
-            self.stream.arrive()
-            staged = self._take(is_first)
-        except BaseException:  # A dead worker, a timeout or Ctrl-C.
-            self._broken = run
-            self._stop()
-            raise
-        parcel, position = staged.parcel, self._position
-        if not parcel.task.batches:
-            position.finish()
-            self.meter.end(arrived)
-            self.end(run)
-            raise StopIteration
-        position.spent = True
-        if parcel.error is not None:
-            try:
-                raise parcel.error
-            finally:  # The traceback holds this frame. A cycle would keep the workers alive.
-                parcel.error = None
-        self.stream.hand_over(staged.done, staged.tensors, counted=not is_first)
-        self.meter.add(parcel, arrived, is_first)
-        if self._watch:
-            self._watch.after_batch(staged, self.meter, self.stream.is_async)
-        position.batch = parcel.task.number + 1
-        if parcel.task.batches == 1:
-            return staged.batch
-        self._group = split(staged.batch, order.index_sampler(self.loader).batch_size)[::-1]
-        self._group_on_device = (staged.done, staged.tensors)
-        return self._group.pop()
-
-    def _take(self, is_first: bool) -> Staged:
-        position = self._position
-        if is_first and self._seeded:
-            self._follow_sampler()
-            self._seek(*position.upcoming())
-            self._epochs.tell_samplers(position.epoch)
-        assert self.parts is not None and self.parts.pipeline is not None
-        staged = self.parts.pipeline.pop()
-        task = staged.parcel.task
-        if task.batches:
-            self._aim = (task.epoch.number, task.number + task.batches)
-            return staged
-        self._aim = None if self.kind is Kind.OPAQUE else (task.epoch.number + 1, 0)
-        if is_first and position.batch and not position.chosen:  # A stream's state, saved on its last batch.
-            position.finish()
-            return self._take(True)
-        return staged
-
-    def is_at_end(self) -> bool:
-        """Whether the batch just delivered was the epoch's last."""
-        if self._group or self.parts is None or self.parts.pipeline is None:
-            return not self._group
-        if self.kind is Kind.MAP and (length := order.length_of(self.loader)) is not None and self.loader.in_order:
-            return self._position.batch >= length
-        return self.parts.pipeline.is_at_end(block=True)
-
-    def end(self, run: object | None, *, dropped: bool = False) -> None:
-        """The iterator is finished, replaced, or `dropped` by a `break`."""
-        if run is None or run is not self._run or os.getpid() != self._owner:
-            return
-        self._run, self._group, self._group_on_device = None, [], (None, [])
-        parts = self.parts
-        if parts is None or parts.pipeline is None:
-            return
-        if not self._seeded:
-            if not (parts.workers and self._keeps_seed):
-                parts.stop()
-        elif dropped and parts.workers and self._position.spent and not self._is_whole():
-            self._aim = None
-            self._seek(*self._position.upcoming())
-
-    def _is_whole(self) -> bool:
-        length = order.length_of(self.loader)
-        return length is not None and self._position.batch >= length
-
-    def _stop(self) -> None:
-        self._run, self._group, self._aim, self._keeps_seed = None, [], None, False
-        if self.parts is not None:
-            self.parts.stop()
+    def fail(self, pipeline: Pipeline | None) -> None:
+        if pipeline is self._kept:
+            self._kept = self._copies = None
+            self.policy.forget_workers()
+        if pipeline is not None and self.parts is not None:
+            self.parts.stop(pipeline)
 
     def set_epoch(self, epoch: int) -> None:
-        self._position.set_epoch(epoch, running=self._run is not None)
-        self._announce = True
-        self._epochs.tell_samplers(epoch)
-        for holder in (self.loader, getattr(self.loader, "dataset", None)):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(epoch)  # type: ignore[union-attr]
+        with self.lock:
+            if self._copies is not None:
+                self._copies.before_set_epoch()
+            self.policy.set_epoch(epoch, running=any(run.is_running for run in self._runs))
+            if self._copies is not None:
+                self._copies.after_set_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        if not self._seeded:
-            return self._position.state({"seed": None}, None)
-        if self.parts is None:
-            self._follow_sampler()
-        is_exact = self.kind in (Kind.MAP, Kind.GENERATED)
-        return self._position.state(self._epochs.identity(), order.length_of(self.loader) if is_exact else None)
+        return self.policy.state_dict(self.source.order())
 
-    def load_state_dict(self, state: Any) -> None:
-        if self._position.load(state, self._epochs.identity()):
-            self._epochs.tell_samplers(self._position.epoch)
-            if self._run is not None and not self._is_first:
-                self.end(self._run)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self.lock:
+            if self.policy.load_state_dict(state, self.source.order()):
+                for run in list(self._runs):
+                    if run.has_delivered:
+                        run.leave()
+
+    @property
+    def is_closing(self) -> bool:
+        return self._closing.is_set()
 
     def close(self) -> None:
-        self._stop()
-        if self.parts is not None:
-            self.parts = None
-            self._close_parts()
-
-
-class Run:
-    """One epoch's iterator. Dropping it, as `break` does, ends the epoch."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._token: object | None = None
-        self._token = engine.begin()
-
-    def __iter__(self) -> Run:
-        return self
-
-    def __next__(self) -> Any:
-        return self._engine.next(self._token)
-
-    def __len__(self) -> int:
-        return len(self._engine.loader)
+        self._closing.set()
+        if self.waiting_in == threading.get_ident():  # A signal handler. The next() below us will call again.
+            return
+        with self.lock:
+            for run in list(self._runs):
+                run.forget()
+            parts, self.parts, self._kept, self._copies = self.parts, None, None, None
+            self.policy.end()
+            self.policy.forget_workers()
+            self.source = source_of(self.loader, self.options) if self.options.cache else self.source
+            self._closing.clear()
+            if parts is not None:
+                parts.close()
 
     def __del__(self) -> None:
-        self._engine.end(self._token, dropped=True)
+        if self.parts is not None:
+            self.parts.close()
+
+    def _forget_parent(self) -> None:
+        _inherited.append(self.parts)
+        self.parts = self._kept = self._copies = self.waiting_in = None
+        self.lock, self._closing = threading.RLock(), threading.Event()
+        self.policy.forget_workers()
+        for run in list(self._runs):
+            run.forget("this iterator was made before a fork, and its workers are the parent's; call iter() again")
+
+
+def _after_fork() -> None:
+    for engine in list(_engines):
+        engine._forget_parent()
+
+
+@atexit.register
+def _close_all() -> None:
+    for engine in list(_engines):
+        engine.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -10,8 +10,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from ._torch_private import copy_of_loader
-from .engine import Engine, Run
-from .readers.kinds import is_data_loader
+from .engine import Engine
+from .readers.base import is_data_loader
 
 LOADER_ARGUMENTS = frozenset(inspect.signature(DataLoader.__init__).parameters) - {"self"}
 
@@ -62,8 +62,8 @@ def iterate_prepared(prepared: Any, engine: Engine) -> Iterator[Any]:
         engine.set_epoch(prepared.iteration)
     prepared.begin()
     try:
-        for number, batch in enumerate(Run(engine)):
-            prepared.end_of_dataloader = engine.is_at_end()
+        for number, batch in enumerate(run := engine.start()):
+            prepared.end_of_dataloader = run.is_at_end()
             if number >= prepared.skip_batches:
                 yield batch
         prepared.iteration += 1

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from . import frameworks
 from ._options import Cache, Options, check_count
 from .datasets.sharded import batches_of
-from .engine import Engine, Run
-from .readers.kinds import is_data_loader
+from .engine import Engine
+from .readers.base import is_data_loader
 from .tools.inquiry import plan_of, report_of
 from .tools.plan import Plan
 from .tools.report import Report
@@ -36,6 +36,7 @@ class CudaPrefetcher(DataLoader[Any]):
             resume, no stall between epochs, and the restart of killed workers.
         cache: "host", "device" or a Cache: keep decoded images, or arrays, in that memory.
         on_error: "replace" puts another sample in the place of one that fails.
+        decode: "gpu" has the GPU decode JPEGs, to the same pixels, so that few workers are needed.
         rebuild: For Lightning, which passes DataLoader arguments when it rebuilds a loader.
     """
 
@@ -53,6 +54,7 @@ class CudaPrefetcher(DataLoader[Any]):
         seed: int | None = None,
         cache: Literal["host", "device"] | Cache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
+        decode: Literal["cpu", "gpu"] = "cpu",
         **rebuild: Any,
     ) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
@@ -61,7 +63,9 @@ class CudaPrefetcher(DataLoader[Any]):
             raise TypeError(f"loader must be a DataLoader or an iterable of batches, not {type(loader).__name__}")
         if rebuild:
             loader = frameworks.rebuilt(loader, rebuild)
-        options = Options(device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, on_error)
+        options = Options(
+            device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, on_error, decode
+        )
         base = frameworks.base_of_prepared(loader)
         vars(self).update(
             vars(options),  # Lightning rebuilds a loader from attributes named like its arguments.
@@ -71,7 +75,7 @@ class CudaPrefetcher(DataLoader[Any]):
             _engine=Engine(
                 loader if base is None else base,
                 options,
-                read_ahead=base is not None or not frameworks.is_prepared(loader),
+                reads_ahead=base is not None or not frameworks.is_prepared(loader),
             ),
             _defaults=None if is_data_loader(loader) else DataLoader(frameworks.Batches(loader), batch_size=None),
         )
@@ -86,7 +90,7 @@ class CudaPrefetcher(DataLoader[Any]):
         return self._engine.device or self._engine.options.device
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return frameworks.iterate_prepared(self.loader, self._engine) if self._is_prepared else Run(self._engine)
+        return frameworks.iterate_prepared(self.loader, self._engine) if self._is_prepared else self._engine.start()
 
     def __len__(self) -> int:
         exact = batches_of(self._engine.loader)

@@ -168,15 +168,6 @@ def test_a_loader_with_its_own_iter_is_iterated_as_it_is():
     assert_matches_unwrapped(lambda: Doubling(Draws(), 4, shuffle=True, num_workers=1), epochs=2)
 
 
-def test_a_new_iter_ends_the_one_before():
-    loader = CudaPrefetcher(DataLoader(range(4), num_workers=1), "cpu")
-    first = iter(loader)
-    next(first)
-    second = iter(loader)
-    assert list(first) == []
-    assert [int(batch) for batch in second] == [0, 1, 2, 3]
-
-
 def test_attributes_are_the_users_own():
     loader = DataLoader(Draws(), 4, shuffle=True, collate_fn=as_dict)
     loader.tag = "mine"

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import warn
-
 VERSION = 1
+NO_POSITION = "the state was saved without seed=, so it holds no position; exact resume needs seed="
 
 
 class Position:
@@ -51,28 +50,16 @@ class Position:
         self.chosen = True
 
     def state(self, identity: dict[str, Any], length: int | None) -> dict[str, Any]:
-        if identity["seed"] is None:
-            return {"version": VERSION, "seed": None}
         epoch, batch, ended_at = self.epoch, self.batch, None if self.spent else self._ended_at
         if length and batch >= length:
             epoch, batch, ended_at = epoch + 1, 0, batch
         return {"version": VERSION, **identity, "epoch": epoch, "batch": batch, "ended_at": ended_at}
 
-    def load(self, state: Any, identity: dict[str, Any]) -> bool:
-        """Whether there was a position to load. A state that is refused changes nothing."""
-        if not isinstance(state, Mapping) or "version" not in state:
-            raise ValueError("this is not a CudaPrefetcher state: give what state_dict() returned")
-        if state["version"] != VERSION:
-            raise ValueError(
-                f"the state has version {state['version']!r}, and this release reads version {VERSION}. "
-                "Upgrade cuda-prefetch."
-            )
+    def load(self, state: Mapping[str, Any], identity: dict[str, Any]) -> None:
+        """A state that is refused changes nothing."""
+        check_version(state)
         if state.get("seed") is None:
-            message = "the state was saved without seed=, so it holds no position; exact resume needs seed="
-            if identity["seed"] is not None:
-                raise ValueError(f"{message} in the run that saves it as well")
-            warn(f"{message}. The epoch starts again.")
-            return False
+            raise ValueError(f"{NO_POSITION} in the run that saves it as well")
         differences = [
             f"{name.replace('_', ' ')} was {state.get(name)!r} and is now {value!r}"
             for name, value in identity.items()
@@ -88,4 +75,13 @@ class Position:
             raise ValueError(f"the state is damaged: its epoch and batch are {numbers[0]!r} and {numbers[1]!r}")
         self._move_to(state["epoch"], state["batch"])
         self._ended_at = state.get("ended_at")
-        return True
+
+
+def check_version(state: Any) -> None:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError("this is not a CudaPrefetcher state: give what state_dict() returned")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"the state has version {state['version']!r}, and this release reads version {VERSION}. "
+            "Upgrade cuda-prefetch."
+        )

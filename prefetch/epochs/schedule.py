@@ -1,4 +1,4 @@
-"""The tasks of one epoch, and with `seed=` of the next."""
+"""The tasks of one epoch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 # Yields (index, batches): what to give the dataset, and how many batches that is.
 Indices = Iterator[tuple[Any, int]]
 
-_passes = itertools.count()
+_serials = itertools.count()
 
 
 class Epoch(NamedTuple):
@@ -17,51 +17,62 @@ class Epoch(NamedTuple):
     key: int  # The root of the epoch's seeds.
     start: int  # The first batch to deliver.
     announce: bool  # Whether the dataset is to hear of it through set_epoch.
+    # Whether each batch draws from generators of its own. Then it can be made early, again, or not at all.
+    repeatable: bool
     serial: int  # Tells apart two passes over the same epoch.
 
     @staticmethod
-    def new(number: int, key: int, start: int, announce: bool) -> Epoch:
-        return Epoch(number, key, start, announce, next(_passes))
+    def new(number: int, key: int, start: int = 0, *, announce: bool, repeatable: bool) -> Epoch:
+        return Epoch(number, key, start, announce, repeatable, next(_serials))
 
 
 class Task(NamedTuple):
+    """What to load for one batch, or for a group of small ones."""
+
     epoch: Epoch
     number: int
     index: Any
     batches: int  # 0 marks the end of the epoch.
+    error: Exception | None = None  # What the sampler raised in place of an index.
+
+    @property
+    def is_work(self) -> bool:
+        return self.batches > 0 and self.error is None
 
 
 class Schedule:
-    def __init__(
-        self, epoch: Epoch, indices: Indices, following: Callable[[int], tuple[Epoch, Indices]] | None
-    ) -> None:
-        self._following = following
-        self._last = epoch.number + 1  # Reading further ahead would gain nothing.
-        self._open(epoch, indices)
-
-    def _open(self, epoch: Epoch, indices: Indices) -> None:
+    def __init__(self, epoch: Epoch, indices: Indices, worker_seed: int) -> None:
         self.epoch = epoch
+        self.worker_seed = worker_seed
+        # Gives what the next epoch will probably be, without touching the user's objects.
+        self.guess_next: Callable[[], Schedule | None] = lambda: None
         self._indices: Indices | None = indices
         self._number = epoch.start
+        self._streamed = 0
 
     @property
     def is_open(self) -> bool:
         return self._indices is not None
 
     def pull(self) -> Task | None:
+        """The next task, then the end of the epoch, then None."""
         if self._indices is None:
-            if self._following is None or self.epoch.number >= self._last:
-                return None
-            self._open(*self._following(self.epoch.number + 1))
-        for index, batches in self._indices or ():
-            self._number += batches
-            return Task(self.epoch, self._number - batches, index, batches)
-        return self.end_epoch()
+            return None
+        try:
+            index, batches = next(self._indices)
+        except StopIteration:
+            return self.end()
+        except Exception as error:  # It waits for its turn, so that the batches before it are delivered.
+            return Task(self.epoch, self._number, None, 1, error)
+        self._number += batches
+        return Task(self.epoch, self._number - batches, index, batches)
 
-    def end_epoch(self) -> Task:
+    def end(self) -> Task:
         """Called from outside for a stream, whose end only its reader can see."""
         self._indices = None
         return Task(self.epoch, self._number, None, 0)
 
-    def epoch_delivered(self) -> None:
-        self._last += 1
+    def number_streamed(self, task: Task) -> Task | None:
+        """A stream's batch with its place in the epoch, or None if a resumed run has had it."""
+        self._streamed += 1
+        return task._replace(number=self._streamed - 1) if self._streamed > self.epoch.start else None

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from typing import Any
 
-from ..transport.packing import Parcel
 from .stats import TRACED_BATCHES, BatchStats, Span
 
 _NAMED_FAILURES = 1000
@@ -35,7 +34,7 @@ class Meter:
     def begin(self, seconds: float, workers: int) -> None:
         self._in_iter, self._returned, self.workers = seconds, 0.0, workers
 
-    def add(self, parcel: Parcel, arrived: float, is_first: bool) -> None:
+    def add(self, stats: BatchStats, batches: int, arrived: float, is_first: bool) -> None:
         now = time.perf_counter()
         if self._returned:
             self.wall += now - self._returned
@@ -43,18 +42,16 @@ class Meter:
         else:
             self._add_start(self._in_iter + now - arrived)
         self._returned = now
-        self.batches += parcel.task.batches
-        self.restarts += parcel.restarts
-        stats, total = parcel.stats, self.total
-        if stats is None:
-            self._recent.append((arrived, now, None, 0.0, 0.0, is_first))
-            return
-        self._recent.append((arrived, now, parcel.worker, stats.started, stats.finished, is_first))
+        self.batches += batches
+        self.restarts += stats.restarts
+        total = self.total
+        self._recent.append((arrived, now, stats.worker, stats.started, stats.finished, is_first))
         self.busy += stats.finished - stats.started
         total.samples += stats.samples
         total.dataset += stats.dataset
         total.collate += stats.collate
         total.cpu += stats.cpu
+        total.queued += stats.queued
         if stats.transforms or stats.decoders or stats.failures:
             self.add_images(stats)
 

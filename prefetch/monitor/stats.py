@@ -16,6 +16,14 @@ HELD = "held"  # On the CPU though it could have moved. The reason names the edi
 TRACED_BATCHES = 200  # How far back a timeline goes.
 
 
+class Times:
+    """Seconds on the device's own clock."""
+
+    starved = 0.0  # The caller's stream had finished its work and had no batch yet.
+    copy = 0.0
+    augment = 0.0
+
+
 class Span(NamedTuple):
     track: str
     name: str
@@ -40,6 +48,9 @@ class BatchStats:
     started: float = 0.0
     finished: float = 0.0
     cpu: float = 0.0
+    queued: float = 0.0  # Seconds that it waited for a core.
+    worker: int | None = None
+    restarts: int = 0  # Of workers, since the batch before.
 
     def place(self, name: str, where: str, reason: str = "") -> None:
         self.transforms.setdefault(name, set()).add((where, reason))

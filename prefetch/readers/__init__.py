@@ -1,1 +1,22 @@
-"""One reader for each kind of source."""
+"""One file for each kind of source. base.py has the contract that they meet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._native import has_ring
+from .._options import Options
+from .base import Source
+from .generated import GeneratedSource
+from .map import MapSource
+from .opaque import OpaqueSource
+from .rows import RowsSource
+from .stream import StreamSource
+
+# The first that accepts a loader reads it.
+_SOURCES: tuple[type[Source], ...] = (GeneratedSource, RowsSource, StreamSource, MapSource, OpaqueSource)
+
+
+def source_of(loader: Any, options: Options) -> Source:
+    kinds = (kind for kind in _SOURCES if has_ring() or not kind.takes_over)
+    return next(kind for kind in kinds if kind.accepts(loader, options))(loader, options)

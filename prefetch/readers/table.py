@@ -9,79 +9,80 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
     Subset,
     TensorDataset,
-    default_collate,
-    default_convert,
 )
 
 from .._machine import size_text
 from ..datasets.arrays import ArrayDataset, Column, as_tensor, mapped_file, take
+from ..datasets.known import inherits
 
 _CACHED_FILE_BYTES, _LONG_ROW_BYTES = 1 << 30, 1 << 16
 _UPLOAD_BYTES = 64 << 20  # At a time, so that converting a column never doubles it in memory.
 
 
-def inherits(dataset: Any, base: type) -> bool:
-    """Whether the dataset reads its samples exactly as `base` does."""
-    names = ("__getitem__", "__getitems__")
-    return isinstance(dataset, base) and all(getattr(type(dataset), n, None) is getattr(base, n, None) for n in names)
-
-
-def _columns_of(dataset: Any) -> list[Column] | None:
-    if inherits(dataset, ArrayDataset):
-        return dataset._columns
-    if inherits(dataset, TensorDataset):
-        plain = all(
-            type(column) is torch.Tensor and column.layout == torch.strided and not column.requires_grad
-            for column in dataset.tensors
-        )
-        return list(dataset.tensors) if plain and dataset.tensors else None
-    return None
-
-
-def is_table(dataset: Any) -> bool:
+def columns_of(dataset: Any) -> list[Column]:
+    """The columns under any Subsets, or none if the dataset is not only columns."""
     while inherits(dataset, Subset):
         dataset = dataset.dataset
-    return _columns_of(dataset) is not None
+    if inherits(dataset, ArrayDataset):
+        return list(dataset._columns)
+    if inherits(dataset, TensorDataset) and all(map(_is_plain_column, dataset.tensors)):
+        return list(dataset.tensors)
+    return []
 
 
-def reads_table(loader: DataLoader[Any]) -> bool:
-    if loader.batch_sampler is None:
-        return (
-            loader.collate_fn is default_convert and type(loader.sampler) is BatchSampler and is_table(loader.dataset)
-        )
-    return loader.collate_fn is default_collate and is_table(loader.dataset)
+def _is_plain_column(column: Any) -> bool:
+    is_dense = type(column) is torch.Tensor and column.layout == torch.strided
+    return is_dense and not (column.requires_grad or column.is_nested or column.is_quantized)
 
 
-def _checked(index: Any, size: int) -> torch.Tensor:
-    """As a tensor within [0, size). On a GPU a bad index would end the process."""
-    index = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
-    if index.size and (index.ndim != 1 or index.dtype.kind not in "iu"):
-        raise IndexError(f"a batch of indices must be a list of ints, not {index.dtype} of shape {index.shape}")
-    if index.size and not -size <= index.min() <= index.max() < size:
-        raise IndexError(f"index {max(index.min(), index.max(), key=abs)} is out of bounds for {size} rows")
-    index = index.astype(np.int64)
-    return torch.from_numpy(np.where(index < 0, index + size, index))
+def _as_rows(index: Any, size: int) -> torch.Tensor | None:
+    """As a tensor within [0, size), or None if it is anything but a flat list of such ints."""
+    if not isinstance(index, (list, tuple, range, np.ndarray, torch.Tensor)):
+        return None
+    try:
+        rows = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    except (TypeError, ValueError):
+        return None
+    # torch reads uint8 as a mask. On a GPU, an index out of range would end the process.
+    if rows.ndim != 1 or rows.dtype.kind != "i" or not rows.size or not -size <= rows.min() <= rows.max() < size:
+        return None
+    rows = rows.astype(np.int64)
+    return torch.from_numpy(np.where(rows < 0, rows + size, rows))
+
+
+def has_plain_subsets(dataset: Any) -> bool:
+    while inherits(dataset, Subset):
+        if _as_rows(dataset.indices, len(dataset.dataset)) is None:
+            return False
+        dataset = dataset.dataset
+    return True
 
 
 class Table:
     def __init__(self, dataset: Any) -> None:
-        self._size = len(dataset)
-        self._rows: torch.Tensor | None = None  # Of the columns, for a Subset.
-        while inherits(dataset, Subset):
-            rows = _checked(dataset.indices, len(dataset.dataset))
-            self._rows = rows if self._rows is None else rows[self._rows]
-            dataset = dataset.dataset
-        columns = _columns_of(dataset) or []
-        self._names = getattr(dataset, "_names", None) if isinstance(dataset, ArrayDataset) else None
+        columns = columns_of(dataset)
         self._files = [file for file in map(mapped_file, columns) if file is not None]
         self._columns = [np.asarray(column) if isinstance(column, np.ndarray) else column for column in columns]
         self.row_bytes = sum(math.prod(column.shape[1:]) * column.dtype.itemsize for column in columns)
         self.bytes = self.row_bytes * len(columns[0])
+        self._rows: torch.Tensor | None = None  # Of the columns, for a Subset.
         self._find_devices()
+        self.select(dataset)
+
+    def select(self, dataset: Any) -> None:
+        """Read these columns as this dataset does, which may be through Subsets."""
+        self._size, rows = len(dataset), None
+        while inherits(dataset, Subset):
+            inner = _as_rows(dataset.indices, len(dataset.dataset))
+            assert inner is not None
+            rows, dataset = inner if rows is None else inner[rows], dataset.dataset
+        self._rows = None if rows is None else rows.to(self.device)
+        self._names = dataset._names if isinstance(dataset, ArrayDataset) else None
+
+    def as_rows(self, index: Any) -> torch.Tensor | None:
+        return _as_rows(index, self._size)
 
     def _find_devices(self) -> None:
         cpu = torch.device("cpu")
@@ -89,7 +90,6 @@ class Table:
         self._is_one_device = len(set(self._devices)) == 1
         self.device = self._devices[0] if self._is_one_device else cpu
         self.has_gpu_columns = any(device != cpu for device in self._devices)
-        self.has_host_columns = cpu in self._devices
         if self._rows is not None:
             self._rows = self._rows.to(self.device)
 
@@ -119,7 +119,7 @@ class Table:
         for at, column in enumerate(self._columns):
             if isinstance(column, torch.Tensor):
                 self._columns[at] = column.to(device)
-            elif device.type == "cuda" or mapped_file(column) is not None:
+            elif device.type != "cpu" or mapped_file(column) is not None:
                 moved = torch.empty(column.shape, dtype=as_tensor(np.array(column[:0])).dtype, device=device)
                 step = max(1, _UPLOAD_BYTES // max(1, self.row_bytes))
                 for first in range(0, len(column), step):
@@ -128,11 +128,9 @@ class Table:
         self._files = []
         self._find_devices()
 
-    def gather(self, index: Any, *, trusted: bool) -> Any:
-        """A batch in new tensors. A `trusted` index is a tensor that we made ourselves."""
-        index = _moved(
-            index if trusted and isinstance(index, torch.Tensor) else _checked(index, self._size), self.device
-        )
+    def gather(self, index: torch.Tensor) -> Any:
+        """A batch in new tensors. The indices must be in range."""
+        index = _moved(index, self.device)
         if self._rows is not None:
             index = self._rows.index_select(0, index)
         if self._is_one_device:
@@ -146,10 +144,3 @@ def _moved(index: torch.Tensor, device: torch.device) -> torch.Tensor:
     if index.device == device:
         return index
     return index.pin_memory().to(device, non_blocking=True)  # From pageable memory the host would wait.
-
-
-def split(group: Any, size: int) -> list[Any]:
-    """The batches of a gather that read several."""
-    # Unlike split(), this lets one batch be changed in place while autograd holds another.
-    parts = zip(*(column.unsafe_split(size) for column in (group.values() if isinstance(group, dict) else group)))
-    return [dict(zip(group, part)) for part in parts] if isinstance(group, dict) else list(map(list, parts))

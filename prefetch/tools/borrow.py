@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from .._torch_private import copy_of_loader
-from ..epochs import order
+from ..epochs.samplers import samplers_in
 from ..prefetcher import CudaPrefetcher
-from ..readers.kinds import is_data_loader
+from ..readers.base import is_data_loader
 
 
 @contextlib.contextmanager
 def borrowed(loader: Any) -> Iterator[Any]:
     """A loader like this one, with workers of its own. Its generators and epochs are put back afterwards."""
-    holders = [loader, *order.samplers(loader)]
+    holders = [loader, *samplers_in(loader)]
     generators = [
         holder.generator for holder in holders if isinstance(getattr(holder, "generator", None), torch.Generator)
     ]

@@ -14,9 +14,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from .._options import check_count
-from ..epochs import order
+from ..epochs.samplers import length_of
 from ..prefetcher import CudaPrefetcher
-from ..readers.kinds import Kind, kind_of
 from . import step as inside
 from .borrow import borrowed
 from .causes import INPUT_BOUND, Advice, Evidence, causes
@@ -71,7 +70,7 @@ def _time(loader: Any, step: Callable[[Any], Any], count: int, queued: int) -> t
     """
     started = _finish()
     stamps: list[float] = []
-    last = min(order.length_of(loader) or queued + count, queued + count) - 1
+    last = min(length_of(loader) or queued + count, queued + count) - 1
     for batch in itertools.islice(loader, queued + count):
         if not stamps:
             first = time.perf_counter() - started
@@ -112,7 +111,7 @@ def _stages_of_stock(loader: Any, count: int) -> Evidence:
         for _ in itertools.islice(probe, count):
             pass
         facts = evidence_of(probe._engine)
-    if facts.is_gathered and kind_of(loader) is Kind.MAP:  # Which the stock loader does not do.
+    if facts.is_gathered and probe._engine.source.takes_over:  # Which the stock loader does not do.
         stages = {**facts.stages, "dataset": facts.busy}
         facts = dataclasses.replace(facts, stages=stages, cpu=facts.busy, is_gathered=False, workers=loader.num_workers)
     edit = "wrap the loader in CudaPrefetcher, which runs torchvision's on the GPU"
@@ -155,7 +154,7 @@ def diagnose(loader: Iterable[Any], step: Callable[[Any], Any], *, batches: int 
         else:
             facts = _stages_of_stock(copy, queued + count)
 
-    epoch = order.length_of(loader)
+    epoch = length_of(loader)
     starting = max(start - both, 0) / (start + both * epoch) if epoch else 0.0
     waiting = starting + (1 - starting) * max(1 - stepping / both, 0) * (alone > INPUT_BOUND * stepping)
     advice = causes(dataclasses.replace(facts, waiting=waiting, starting=starting))

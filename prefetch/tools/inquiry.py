@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 
-from .. import _machine, assembly
+from .. import _machine
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
-from ..engine import Engine, Run
-from ..epochs import order
-from ..images.placement import decoder_of, held_back, offloaded, reasons, why_nothing_moves
+from ..engine import Engine
+from ..epochs.order import Sampled
+from ..images.cache.owner import ImageCache
+from ..images.placement import decoder_of, held_back, offloaded, reasons
 from ..images.setup import ImageSetup
 from ..monitor.stats import CPU, HELD, BatchStats
-from ..readers.kinds import Kind
+from ..readers.checks import reason_for
+from ..readers.map import MapSource
 from .causes import INPUT_BOUND, Evidence, causes
 from .plan import Plan
 from .report import Report
@@ -26,21 +28,23 @@ _TRIAL_SAMPLES = 8
 def _trial(engine: Engine, device: torch.device) -> BatchStats:
     """Makes a small batch on the side, with the user's generators and sampler left alone."""
     loader = engine.loader
-    index = list(range(min(_TRIAL_SAMPLES, order.length_of(loader.dataset) or 0)))
-    if not index:
+    with OwnDraws(0, once=True):
+        task = next(Sampled(loader).rehearsed(0, 0, 0) or iter(()), None)
+    if task is None:
         return BatchStats()
-    is_listed = loader.batch_sampler is not None or order.stock_sampler(loader) is not None
-    tasks = {"batch_sampler" if loader.batch_sampler is not None else "sampler": [index if is_listed else 0]}
+    index = task[0] if loader.batch_sampler is None else list(task[0])[:_TRIAL_SAMPLES]
+    tasks = {"batch_sampler" if loader.batch_sampler is not None else "sampler": [index]}
     # A dataset that expects workers may open things that must not be open at a later fork.
     small = copy_of_loader(
         loader, **tasks, num_workers=min(loader.num_workers, 1), generator=None, persistent_workers=False
     )
     is_off = ImageSetup.of(engine.options, device).no_offload
     changes: dict[str, Any] = {"offload": not is_off, "batch_transform": None, "seed": None, "cache": None}
-    trial = Engine(small, dataclasses.replace(engine.options, device="cpu", **changes), is_trial=True)
+    changes["decode"] = "cpu"
+    trial = Engine(small, dataclasses.replace(engine.options, device="cpu", **changes), is_quiet=True)
     try:
         with OwnDraws(0, once=True):
-            list(Run(trial))
+            list(trial.start())
     finally:
         trial.close()
     stats = trial.meter.total
@@ -52,29 +56,23 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
 
 
 def plan_of(engine: Engine) -> Plan:
-    loader, kind, options, parts = engine.loader, engine.kind, engine.options, engine.parts
-    device = engine.device or options.resolve_device()
-    stats = engine.meter.total if engine.meter.batches or kind is not Kind.MAP else _trial(engine, device)
-    job = assembly.job_for(loader, kind, options, ImageSetup.of(options, device))
-    workers = engine.meter.workers if engine.device else getattr(loader, "num_workers", 0) * (kind is not Kind.OPAQUE)
+    source, options, parts, meter = engine.source, engine.options, engine.parts, engine.meter
+    device, can_try = engine.device or options.resolve_device(), type(source) is MapSource
+    stats = _trial(engine, device) if can_try and not meter.batches else meter.total
+    no_offload = ImageSetup.of(options, device).no_offload
+    workers = meter.workers if engine.device else source.workers
     here = f"{workers} worker{'s' * (workers > 1)}" if workers else "caller"
-    reading = {
-        Kind.OPAQUE: f"a {type(loader).__name__}, iterated as it is",
-        Kind.GENERATED: "generated",
-        Kind.STREAM: "a stream" + ("" if engine.meter.batches else "; its transforms show after the first batch"),
-        Kind.MAP: "one gather a batch" if job.gathers else "sample by sample",
-    }
-    rows = [("read", str(device) if kind is Kind.GENERATED else here, reading[kind])]
+    is_unseen = source.is_by_sample and not can_try and not meter.batches
+    rows = [("read", here, source.description + "; its transforms show after the first batch" * is_unseen)]
     if options.cache is not None:
-        held = (
-            f"{parts.cache.images:,} images, {_machine.size_text(parts.cache.bytes)}" if parts and parts.cache else ""
-        )
-        rows.append(("cache", "host" if parts and parts.cache and parts.cache.on_host else options.cache.where, held))
-    decoder, how = decoder_of(stats, not job.images.no_offload)
+        cache = parts.cache if parts else None
+        held = f"{cache.images:,} images, {_machine.size_text(cache.bytes)}" if isinstance(cache, ImageCache) else ""
+        rows.append(("cache", "host" if cache and cache.on_host else options.cache.where, held))
+    decoder, how = decoder_of(stats, not no_offload)
     if stats.decoders or stats.transforms:
         rows.append(("decode", here, f"{decoder}: {how}"))
     moved, on_cpu = offloaded(stats.transforms), reasons(stats.transforms, CPU, HELD)
-    backend = parts.runner.backend_name if parts else "Triton" if device.type == "cuda" else "PyTorch"
+    backend = parts.runner.backend_name if parts and parts.runner else "Triton" if device.type == "cuda" else "PyTorch"
     for name in stats.transforms:
         if name in moved:
             rows.append(
@@ -86,20 +84,16 @@ def plan_of(engine: Engine) -> Plan:
             )
         elif name in on_cpu:
             rows.append((name, here, on_cpu[name]))
-    if (
-        not stats.transforms
-        and not job.gathers
-        and not job.images.no_offload
-        and (stats.samples or kind is Kind.OPAQUE)
-    ):
-        rows.append(("offload", "none", why_nothing_moves(getattr(loader, "dataset", None), stats.transforms)))
+    could_move = source.why_nothing_moves() or (source.is_by_sample and stats.samples)
+    if could_move and not stats.transforms and not no_offload:
+        rows.append(("offload", "none", reason_for(source, stats)))
     if options.batch_transform is not None:
         rows.append(("batch_transform", str(device), ""))
     return Plan(moved, on_cpu, decoder, rows)
 
 
 def evidence_of(engine: Engine) -> Evidence:
-    meter, stream, parts, options = engine.meter, engine.stream, engine.parts, engine.options
+    meter, stream, options = engine.meter, engine.stream, engine.options
     stream.settle()
     total, seconds = meter.total, max(meter.wall + meter.later_starts, 1e-9)
     waited = stream.times.starved if stream.is_async else meter.waited
@@ -117,7 +111,7 @@ def evidence_of(engine: Engine) -> Evidence:
         samples=total.samples,
         batches=meter.batches,
         has_images=bool(total.transforms or total.decoders),
-        is_gathered=engine.kind in (Kind.GENERATED, Kind.OPAQUE) or (parts is not None and parts.job.gathers),
+        is_gathered=not engine.source.is_by_sample,
         cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())),
         has_seed=options.seed is not None,
         has_cache=options.cache is not None,
@@ -131,11 +125,9 @@ def device_name(device: torch.device | None) -> str:
 def report_of(engine: Engine) -> Report:
     meter, stream, parts, facts = engine.meter, engine.stream, engine.parts, evidence_of(engine)
     seconds = meter.wall + meter.later_starts
-    memory = {"ring": parts.ring.bytes if parts and parts.ring else 0}
+    memory = {"ring": sum(ring.bytes for ring in parts.rings) if parts else 0}
     if engine.options.cache is not None:
-        memory["cache"] = (
-            0 if not parts else parts.cache.bytes if parts.cache else parts.table.bytes if parts.table else 0
-        )
+        memory["cache"] = parts.cache.bytes if parts and parts.cache else 0
     return Report(
         bound="input" if facts.waiting > INPUT_BOUND else "compute",
         wait_share=facts.waiting,

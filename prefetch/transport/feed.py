@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from ..epochs.schedule import Schedule, Task
-from .packing import Parcel
+from typing import Protocol
+
+from ..epochs.schedule import Schedule
+from .packing import Batch
 
 
-class Feed:
-    schedule: Schedule
-    _serial = -1
-    _count = 0
+class Closed(BaseException):
+    """close() was called, from another thread or a signal handler, while a feed was waiting."""
 
+
+class Feed(Protocol):
     def start(self, schedule: Schedule) -> None:
-        """Drop whatever was read ahead, and follow this schedule."""
-        raise NotImplementedError
+        """Follow this schedule. Work that was done ahead is kept only if the schedule asks for the very same."""
 
-    def take(self, *, block: bool) -> Parcel | None:
-        """The next parcel, or None if it is not ready or the schedule has no more."""
-        raise NotImplementedError
+    def take(self, *, block: bool) -> Batch | None:
+        """The next batch, then the end of the epoch. None if it is not ready, or after the end."""
 
     def delivered(self) -> None:
-        """One parcel has reached the caller."""
-        raise NotImplementedError
+        """One batch has reached the caller."""
 
-    def close(self) -> None:
-        raise NotImplementedError
+    def leave_epoch(self) -> None:
+        """The caller wants no more of this epoch, and will probably ask for the next."""
 
-    def _numbered(self, task: Task) -> Task | None:
-        """A stream's batch with its place in the epoch, or None if a resumed run has had it."""
-        if task.epoch.serial != self._serial:
-            self._serial, self._count = task.epoch.serial, 0
-        self._count += 1
-        return task._replace(number=self._count - 1) if self._count > task.epoch.start else None
+    def close(self) -> None: ...

@@ -1,9 +1,9 @@
-"""A batch as bytes in a slot, plus a manifest that says what they are."""
+"""A batch as bytes in a slot, and the record of one batch on its way to the caller."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..epochs.schedule import Task
 from ..images.packing import ImageWork, Output, pack_images
 from ..images.setup import ImageSetup
 from ..monitor.stats import BatchStats
-from .host_memory import copy_out
+from .host_memory import HostMemory
 from .tree import Rebuild
 from .writer import Writer
 
@@ -28,11 +28,11 @@ class Plain(NamedTuple):
     strides: tuple[int, ...]
     extras: tuple[Any, dict[str, Any], bool] | None  # Subclass, attributes and requires_grad.
 
-    def out_of(self, packed: torch.Tensor) -> torch.Tensor:
+    def out_of(self, packed: torch.Tensor, host: HostMemory) -> torch.Tensor:
         """A copy. As a view, a small tensor that the caller keeps would keep the whole batch alive."""
         tensor: Any = packed[self.offset : self.offset + self.size].view(self.dtype)
         tensor = tensor.as_strided(self.shape, self.strides)
-        tensor = copy_out(tensor) if tensor.is_cpu else tensor.clone()
+        tensor = host.copy_out(tensor) if tensor.is_cpu else tensor.clone()
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras
             tensor = tensor.as_subclass(kind)
@@ -41,25 +41,28 @@ class Plain(NamedTuple):
         return tensor
 
 
-class Manifest(NamedTuple):
+class Packed(NamedTuple):
+    """Says where each of a batch's tensors is."""
+
     leaves: list[Plain | Output | torch.Tensor]
     size: int = 0  # The bytes to copy to the device.
     images: ImageWork | None = None
 
 
 @dataclass(slots=True)
-class Parcel:
-    """A task's outcome: a batch, an error, or with neither the end of the epoch."""
+class Batch:
+    """A task's outcome: tensors, an error, or with neither the end of the epoch."""
 
     task: Task
     stats: BatchStats | None = None
     error: BaseException | None = None
-    manifest: Manifest | None = None
-    rebuild: Rebuild | None = None
+    packed: Packed | None = None
+    rebuild: Rebuild | None = None  # Puts tensors into the batch's structure.
     slot: int | None = None
     memory: tuple[np.ndarray, torch.Tensor] | None = None  # The slot's bytes, both ways.
-    worker: int | None = None
-    restarts: int = 0  # Of workers, since the parcel before.
+    # Once it is staged: its tensors on the device, and the event after which they are whole.
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    done: Any = None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -79,7 +82,7 @@ def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     return Plain(offset, tensor.nbytes, tensor.dtype, tuple(tensor.shape), strides, extras)
 
 
-def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: ImageSetup, direct: Any) -> Manifest:
+def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: ImageSetup, direct: Any) -> Packed:
     """`direct(tensor)` gives a tensor that is to go round the slot, or None."""
     started, itemised = time.perf_counter(), stats.itemised()
     images, work = pack_images(tensors, writer, stats, setup)
@@ -88,7 +91,7 @@ def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: 
         if isinstance(tensor, Output):
             leaves.append(tensor)
             continue
-        kept = direct(tensor)
+        kept = None if is_plain(tensor) and writer.holds(tensor) else direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)
     stats.collate += time.perf_counter() - started - (stats.itemised() - itemised)
-    return Manifest(leaves, writer.size, work)
+    return Packed(leaves, writer.size, work)

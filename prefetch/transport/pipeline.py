@@ -1,63 +1,70 @@
-"""The batches that are on the device, or on their way there, ahead of the caller."""
+"""The batches that are on the device, or on their way there, ahead of the caller. They are all of one epoch."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from .._torch_private import is_profiling
 from ..epochs.schedule import Schedule
 from .feed import Feed
-from .ring import Ring
-from .staging import Staged, Stager
-from .stream import NoStream
+from .packing import Batch
+from .staging import Stager
+from .stream import Stream
+
+if TYPE_CHECKING:
+    from .ring import Ring
 
 Result = TypeVar("Result")
 
 
 class Pipeline:
-    def __init__(self, feed: Feed, stager: Stager, ring: Ring, stream: NoStream, ahead: int) -> None:
+    def __init__(self, feed: Feed, stager: Stager, ring: Ring | None, stream: Stream, ahead: int) -> None:
         self.feed = feed
+        self.ring = ring
+        self.is_closed = False
         self._stager = stager
-        self._ring = ring
         self._stream = stream
         self._ahead = ahead
-        self._staged: deque[Staged] = deque()
+        self._staged: deque[Batch] = deque()
 
     def start(self, schedule: Schedule) -> None:
         self._staged.clear()
         self.feed.start(schedule)
 
-    def pop(self) -> Staged:
+    def leave_epoch(self) -> None:
+        self._staged.clear()
+        self.feed.leave_epoch()
+
+    def pop(self) -> Batch:
         """Blocks only for the batch that is due, then stages what is ready behind it."""
         return self._guarded(self._pop)
 
-    def is_at_end(self, *, block: bool) -> bool:
-        """Whether the epoch is known to have no batch left."""
+    def is_at_end(self) -> bool:
+        """Whether the epoch has no batch left. It waits to find out."""
         if not self._staged:
-            self._guarded(lambda: self._stage_one(block))
-        return bool(self._staged) and not self._staged[0].parcel.task.batches
+            self._guarded(lambda: self._stage_one(True))
+        return not self._staged or not self._staged[0].task.batches
 
-    def _pop(self) -> Staged:
+    def _pop(self) -> Batch:
         if not self._staged:
             self._stage_one(True)
         due = self._staged.popleft()
-        if not due.parcel.task.batches:
-            self.feed.schedule.epoch_delivered()
         self.feed.delivered()
-        while due.parcel.task.batches and len(self._staged) < self._ahead and self._stage_one(False):
+        while due.task.batches and len(self._staged) < self._ahead and self._stage_one(False):
             pass
         return due
 
     def _stage_one(self, block: bool) -> bool:
-        parcel = self._named("prefetch.load", self.feed.take, block=block)
-        if parcel is not None:
-            self._staged.append(self._named("prefetch.stage", self._stager.stage, parcel, self._ring))
-        return parcel is not None
+        batch = self._named("prefetch.load", self.feed.take, block=block)
+        if batch is not None:
+            self._named("prefetch.stage", self._stager.stage, batch, self.ring)
+            self._staged.append(batch)
+        return batch is not None
 
     def _named(self, name: str, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         if is_profiling():  # Under emit_nvtx too.
@@ -91,4 +98,5 @@ class Pipeline:
 
     def close(self) -> None:
         self._staged.clear()
+        self.is_closed = True
         self.feed.close()

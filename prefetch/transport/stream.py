@@ -15,23 +15,42 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import cuda
 
 from .._torch_private import current_stream_handle
-from ..monitor.stats import TRACED_BATCHES, Span
+from ..monitor.stats import TRACED_BATCHES, Span, Times
 
 _SPIN_SECONDS = 2e-4
 
 
-class Times:
-    """Seconds on the device's own clock."""
+class Stream(Protocol):
+    is_async: bool
+    times: Times
 
-    starved = 0.0  # The caller's stream had finished its work and had no batch yet.
-    copy = 0.0
-    augment = 0.0
+    def guard(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def staging(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def upload(self, host: torch.Tensor) -> torch.Tensor: ...
+
+    def mark(self) -> Any: ...
+
+    def follow_caller(self, tensors: Sequence[torch.Tensor]) -> None: ...
+
+    def note_times(self, started: Any, copied: Any, done: Any) -> None: ...
+
+    def arrive(self) -> None: ...
+
+    def hand_over(self, done: Any, tensors: Sequence[torch.Tensor], *, counted: bool) -> None: ...
+
+    def is_same_caller(self) -> bool: ...
+
+    def settle(self) -> None: ...
+
+    def spans(self) -> list[Span]: ...
 
 
 class NoStream:
@@ -72,11 +91,11 @@ class NoStream:
         return []
 
 
-class SideStream(NoStream):
+class SideStream:
     is_async = True
 
     def __init__(self, device: torch.device, depth: int) -> None:
-        super().__init__()
+        self.times = Times()
         self._device = device
         self._side = cuda.Stream(device)
         self._caller = cuda.current_stream(device)
@@ -201,5 +220,5 @@ def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-def stream_for(device: torch.device, depth: int) -> NoStream:
+def stream_for(device: torch.device, depth: int) -> Stream:
     return SideStream(device, depth) if device.type == "cuda" else NoStream()

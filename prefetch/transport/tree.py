@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 Rebuild = Callable[[list[Any]], Any]
 
-_ATOMS = {str, bytes, int, float, bool, type(None), np.ndarray}
+_ATOMS = {str, bytes, int, float, bool, type(None)}
 
 
 def _tensor(place: int) -> Any:
@@ -81,15 +81,32 @@ def loads(data: bytes, tensors: list[Any]) -> Any:
     return _Unpickler(data, tensors, []).load()
 
 
-def flatten(batch: Any) -> tuple[list[Any], Rebuild]:
-    """For this process, where a batch need not be picklable."""
+def flatten(batch: Any, *, detached: bool = False) -> tuple[list[Any], Rebuild]:
+    """For this process, where a batch need not be picklable.
+
+    If it is `detached`, what is rebuilt has today's values, whatever the batch's maker does to its own objects.
+    """
     if type(batch) is list and all(isinstance(item, torch.Tensor) for item in batch):
         return list(batch), list
     tensors: list[Any] = []
-    return tensors, _plan(batch, tensors)
+    return tensors, _plan(batch, tensors, detached)
 
 
-def _plan(value: Any, tensors: list[Any]) -> Rebuild:
+def _copy_of(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    copy = value.copy(order="K")
+    copy.flags.writeable = value.flags.writeable
+    return copy
+
+
+def _pickled(value: Any, tensors: list[Any]) -> tuple[bytes, list[Any]]:
+    file, kept = io.BytesIO(), list[Any]()
+    _Pickler(file, tensors, kept).dump(value)
+    return file.getvalue(), kept
+
+
+def _plan(value: Any, tensors: list[Any], detached: bool) -> Rebuild:
     kind = type(value)
     if isinstance(value, torch.Tensor):
         tensors.append(value)
@@ -99,14 +116,18 @@ def _plan(value: Any, tensors: list[Any]) -> Rebuild:
         if set(map(type, value)) <= _ATOMS:
             copy = kind(value)
             return lambda new: copy
-        items = [_plan(item, tensors) for item in value]
+        items = [_plan(item, tensors, detached) for item in value]
         return lambda new: kind([item(new) for item in items])
     if kind is dict:
-        entries = [(key, _plan(item, tensors)) for key, item in value.items()]
+        entries = [(key, _plan(item, tensors, detached)) for key, item in value.items()]
         return lambda new: {key: item(new) for key, item in entries}
-    if kind not in _ATOMS:
-        file, kept, before = io.BytesIO(), list[Any](), len(tensors)
-        _Pickler(file, tensors, kept).dump(value)
-        if len(tensors) > before:
-            return lambda new: _Unpickler(file.getvalue(), new, kept).load()
-    return lambda new: value
+    if kind in _ATOMS or isinstance(value, np.ndarray):
+        value = _copy_of(value) if detached else value
+        return lambda new: value
+    before = len(tensors)
+    data, kept = _pickled(value, tensors)
+    kept = list(map(_copy_of, kept)) if detached else kept
+    if len(tensors) > before or (detached and any(isinstance(part, np.ndarray) for part in kept)):
+        return lambda new: _Unpickler(data, new, kept).load()
+    # An object without tensors is delivered itself, unless it has changed by then.
+    return lambda new: _Unpickler(data, new, kept).load() if detached and _pickled(value, [])[0] != data else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,11 +53,16 @@ class Writer:
         self.scratch = offset + size
         return offset
 
-    def _empty(self, shape: Sequence[int], like: torch.Tensor, count: int) -> torch.Tensor:
-        offset, memory = self.allocate(count * like.element_size())
-        tensor = torch.from_numpy(memory).view(like.dtype).view(shape)
-        self._tensors[id(tensor)] = (offset, tensor)
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor in the slot. Neither it nor a view of all of it is copied again by put()."""
+        offset, memory = self.allocate(math.prod(shape) * dtype.itemsize)
+        tensor = torch.from_numpy(memory).view(dtype).view(shape)
+        self._tensors[tensor.data_ptr()] = (offset, tensor)
         return tensor
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        known = self._tensors.get(tensor.data_ptr())
+        return known is not None and known[1].nbytes == tensor.nbytes
 
     def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """torch.stack, straight into the slot."""
@@ -64,15 +70,13 @@ class Writer:
         for at, tensor in enumerate(tensors):
             if tensor.shape != first.shape:
                 return torch.stack([first, *tensors[1 : at + 1]])  # Raises torch's own error.
-        return torch.stack(
-            tuple(tensors), out=self._empty((len(tensors), *first.shape), first, len(tensors) * first.numel())
-        )
+        return torch.stack(tuple(tensors), out=self.empty((len(tensors), *first.shape), first.dtype))
 
     def put(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
         """The offset and strides of the tensor's values in the slot."""
-        if id(tensor) in self._tensors:
-            return self._tensors[id(tensor)][0], tensor.stride()
+        if self.holds(tensor):
+            return self._tensors[tensor.data_ptr()][0], tensor.stride()
         strides = tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-        memory = self._empty((-1,), tensor, tensor.numel())
+        memory = self.empty((tensor.numel(),), tensor.dtype)
         memory.as_strided(tensor.shape, strides).copy_(tensor.detach())
-        return self._tensors[id(memory)][0], strides
+        return self._tensors[memory.data_ptr()][0], strides

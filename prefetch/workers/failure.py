@@ -7,7 +7,7 @@ import pickle
 import traceback
 from typing import NamedTuple
 
-from .._errors import ImageDecodeError, decode_error
+from .._errors import ImageDecodeError, decode_error, fields_of
 from .._torch_private import KeyErrorMessage
 
 
@@ -22,13 +22,13 @@ class Failure(NamedTuple):
     @staticmethod
     def of(error: Exception, worker: int) -> Failure:
         is_decode_error = isinstance(error, ImageDecodeError)
-        kinds, whole, attributes = [], b"", b""
+        kinds, whole, attributes = [], b"", pickle.dumps({})
         for kind in (error._original if isinstance(error, ImageDecodeError) else type(error)).__mro__:
             if issubclass(kind, Exception):
                 with contextlib.suppress(Exception):
                     kinds.append(pickle.dumps(kind))
         with contextlib.suppress(Exception):
-            attributes, whole = pickle.dumps(vars(error)), pickle.dumps(error)
+            attributes, whole = pickle.dumps(fields_of(error) if is_decode_error else vars(error)), pickle.dumps(error)
         trace = "".join(traceback.format_exception(error))
         text = f"Caught {type(error).__name__} in DataLoader worker process {worker}.\nOriginal {trace}"
         return Failure(kinds, whole, attributes, str(error), text, is_decode_error)
@@ -40,7 +40,7 @@ class Failure(NamedTuple):
             with contextlib.suppress(Exception):
                 kind = pickle.loads(pickled)
         if self.is_decode_error:
-            return decode_error(kind, f"{self.summary}\n\n{self.text}")
+            return decode_error(kind, f"{self.summary}\n\n{self.text}", pickle.loads(self.attributes))
         try:
             error = kind(KeyErrorMessage(self.text) if kind is KeyError else self.text)
         except Exception:  # Its constructor takes other arguments.

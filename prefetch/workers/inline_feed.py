@@ -4,113 +4,131 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import default_collate
 
+from .._machine import run_queue_seconds
 from ..epochs.schedule import Schedule, Task
 from ..monitor.stats import BatchStats
-from ..readers.kinds import Kind
+from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.feed import Feed
-from ..transport.packing import Manifest, Parcel, is_plain, pack
-from ..transport.ring import Ring
+from ..transport.packing import Batch, Packed, is_plain, pack
+from ..transport.stream import Stream
 from ..transport.writer import Writer
-from .fetch import Exhausted, Fetcher
+
+if TYPE_CHECKING:
+    from ..transport.ring import Ring
 
 
-class InlineFeed(Feed):
-    def __init__(self, fetcher: Fetcher, ring: Ring, *, copies: bool, lead: int) -> None:
-        """`copies` is whether batches cross to a GPU.
-
-        With a `lead`, the sampler is pulled that far ahead, as the workers that we skip would have it.
-        """
-        job = fetcher.job
-        self._fetcher = fetcher
+class InlineFeed:
+    def __init__(self, reader: Reader, ring: Ring | None, stream: Stream, lead: int) -> None:
+        """With a `lead`, the sampler is pulled that far ahead, as the workers that we skip would have it."""
+        reader.start()
+        self._reader = reader
         self._ring = ring
-        self._writer = Writer(ring.file)
-        self._copies = copies
+        self._writer = ring and Writer(ring.file)
+        self._stream = stream
+        self._copies = ring is not None and stream.is_async  # Batches cross to a GPU, by way of a slot.
         self._lead = lead
         self._pulled: deque[Task] = deque()
         self._turn = 0
-        self._is_stream = job.kind in (Kind.STREAM, Kind.OPAQUE)
-        # Any other source may write to its tensors again before the caller has had them.
-        self._makes_new_tensors = job.gathers or (job.batched and job.collate_fn is default_collate)
-        self._needs_no_slot = job.gathers and (not copies or not fetcher.table.has_host_columns)  # type: ignore[union-attr]
 
     def start(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+        self._schedule = schedule
         self._pulled.clear()
         for _ in range(self._lead):
             self.delivered()
-        if self._is_stream and not self._fetcher.job.seeded:
-            self._fetcher.open_stream(schedule.epoch.serial)
+        self._reader.begin(schedule.epoch)
 
     def delivered(self) -> None:
-        task = self.schedule.pull() if self._lead else None
+        task = self._schedule.pull() if self._lead else None
         if task is not None:
             self._pulled.append(task)
 
-    def take(self, *, block: bool) -> Parcel | None:
+    def take(self, *, block: bool) -> Batch | None:
         while True:
-            task = (self._pulled.popleft() if self._pulled else None) if self._lead else self.schedule.pull()
+            task = (self._pulled.popleft() if self._pulled else None) if self._lead else self._schedule.pull()
             if task is None:
                 return None
-            if not task.batches or self._fetcher.job.kind is Kind.GENERATED:
-                return Parcel(task)
-            parcel = self._make(task)
-            if not self._is_stream:
-                return parcel
-            numbered = None if type(parcel.error) is Exhausted else self._numbered(task)
+            if not task.is_work:
+                return Batch(task, error=task.error)
+            batch = self._make(task)
+            if not self._reader.is_stream:
+                return batch
+            is_exhausted = type(batch.error) is Exhausted
+            numbered = None if is_exhausted else self._schedule.number_streamed(task)
             if numbered is not None:
-                parcel.task = numbered
-                return parcel
-            if parcel.slot is not None:
-                self._ring.release(parcel.slot)
-            if type(parcel.error) is Exhausted:
-                return Parcel(self.schedule.end_epoch())
+                batch.task = numbered
+                return batch
+            if self._ring and batch.slot is not None:
+                self._ring.release(batch.slot)
+            if is_exhausted:
+                return Batch(self._schedule.end())
 
-    def _make(self, task: Task) -> Parcel:
-        parcel = Parcel(task, stats := BatchStats(started=time.perf_counter()))
+    def _make(self, task: Task) -> Batch:
+        batch = Batch(task, stats := BatchStats(started=time.perf_counter()))
         try:
-            if self._needs_no_slot:
-                tensors, parcel.rebuild = tree.flatten(self._fetcher.fetch(task, stats, None))
-                parcel.manifest = Manifest(tensors)
-                stats.finished = time.perf_counter()
-                stats.dataset = stats.cpu = stats.finished - stats.started
+            if self._reader.runs_user_code:
+                cpu, queued = time.thread_time(), run_queue_seconds()
+                self._in_slot(batch, stats, None)
+                stats.cpu, stats.queued = time.thread_time() - cpu, run_queue_seconds() - queued
             else:
-                self._make_in_slot(parcel, stats)
+                tensors = self._read_directly(batch, stats)
+                stats.dataset = stats.cpu = time.perf_counter() - stats.started
+                if self._copies and any(tensor.is_cpu for tensor in tensors):
+                    self._in_slot(batch, stats, tensors)
+                else:
+                    batch.packed = Packed(list(tensors))
+            stats.finished = time.perf_counter()
         except Exception as error:
-            parcel.error, parcel.stats = error, None
-        return parcel
+            batch.error, batch.stats = error, None
+        return batch
 
-    def _make_in_slot(self, parcel: Parcel, stats: BatchStats) -> None:
-        ring, writer, cpu = self._ring, self._writer, time.thread_time()
+    def _read_directly(self, batch: Batch, stats: BatchStats) -> list[torch.Tensor]:
+        if not self._reader.runs_on_device:
+            tensors, batch.rebuild = tree.flatten(self._reader.read(batch.task, stats, None))
+            return tensors
+        with self._stream.staging():
+            self._stream.follow_caller(())
+            tensors, batch.rebuild = tree.flatten(self._reader.read(batch.task, stats, None), detached=True)
+            # The source may write to them again. Those that cross to a GPU are copied into a slot anyway.
+            return [tensor if self._copies and tensor.is_cpu else tensor.clone() for tensor in tensors]
+
+    def _in_slot(self, batch: Batch, stats: BatchStats, tensors: list[torch.Tensor] | None) -> None:
+        """Packs these tensors, or else reads the batch first."""
+        ring, writer, reader = self._ring, self._writer, self._reader
+        if ring is None or writer is None:
+            tensors, batch.rebuild = tree.flatten(reader.read(batch.task, stats, None), detached=True)
+            batch.packed = Packed([tensor.clone() for tensor in tensors])
+            return
         slot = self._turn = (self._turn + 1) % ring.slots
         ring.reclaim()
         while not ring.states.claim(slot, 0):
             ring.reclaim(wait=True)
         try:
             writer.begin(slot)
-            tensors, parcel.rebuild = tree.flatten(
-                self._fetcher.fetch(parcel.task, stats, writer if self._copies else None)
-            )
-            parcel.manifest = pack(tensors, writer, stats, self._fetcher.job.images, self._round_the_slot)
+            if tensors is None:
+                value = reader.read(batch.task, stats, writer if self._copies else None)
+                tensors, batch.rebuild = tree.flatten(value, detached=True)
+            batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
             if writer.size:
-                parcel.memory = ring.open(slot, writer.size)
+                batch.memory = ring.open(slot, writer.size)
                 ticket = ring.new_ticket()
                 ring.states.publish(slot, ticket, writer.size)
                 ring.states.take(slot, ticket)
-                parcel.slot = slot
+                batch.slot = slot
         finally:
             ring.states.abandon(slot)
-        stats.finished, stats.cpu = time.perf_counter(), time.thread_time() - cpu
 
     def _round_the_slot(self, tensor: torch.Tensor) -> Any:
         if self._copies and tensor.is_cpu and is_plain(tensor) and tensor.numel() and not tensor.requires_grad:
             return None
-        return tensor if self._makes_new_tensors else tensor.clone()
+        is_ours = self._reader.makes_new_tensors or (self._reader.runs_on_device and not tensor.is_cpu)
+        return tensor if is_ours else tensor.clone()
+
+    def leave_epoch(self) -> None:
+        self._pulled.clear()
 
     def close(self) -> None:
         self._pulled.clear()

@@ -1,6 +1,6 @@
 """A worker process: takes tasks from its socket and publishes each outcome in the task's slot.
 
-A slot holds the bytes for the device, then a pickled Report, then the Report's offset.
+A slot holds the bytes for the device, then the pickled outcome, then the outcome's offset.
 """
 
 from __future__ import annotations
@@ -9,128 +9,143 @@ import contextlib
 import gc
 import os
 import pickle
+import resource
 import signal
 import socket
 import time
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .. import _core
+from .._machine import run_queue_seconds
 from .._seeding import seed_worker
 from .._shared_file import SharedFile
 from .._torch_private import set_worker_info
-from ..epochs.schedule import Task
+from ..epochs.schedule import Epoch, Task
 from ..monitor.stats import BatchStats
+from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.packing import Manifest, is_plain, pack
+from ..transport.packing import Packed, is_plain, pack
 from ..transport.writer import Writer
 from .failure import Failure
-from .fetch import Exhausted, Fetcher, Job
+
+# With neither a packed batch nor a failure, the worker's stream has ended. The bytes are for tree.loads.
+Outcome = tuple[BatchStats, Packed | None, bytes, Failure | None]
+
+CLOSING = 1 << 60  # As the ring's floor, it drops every task, even those that would have been finished.
+_PAUSE_AFTER_CTRL_C = 0.25  # For the main process to drop our tasks, before the dataset starts anything new.
 
 
-class Order(NamedTuple):
-    task: Task
-    slot: int
-    ticket: int
-
-
-class Report(NamedTuple):
-    """With neither a manifest nor a failure, the worker's stream has ended."""
-
-    stats: BatchStats
-    manifest: Manifest | None = None
-    structure: bytes = b""
-    failure: Failure | None = None
-
-    @staticmethod
-    def read(memory: np.ndarray, size: int) -> Report:
-        return pickle.loads(memory[int.from_bytes(memory[size - 8 : size].tobytes(), "little") : size - 8].data)
-
-
-@dataclass(frozen=True)
-class Setup:
-    job: Job
+class WorkerSetup(NamedTuple):
+    reader: Reader
     owner: int  # The main process.
     workers: int
     base_seed: int
-    init: Any
+    init: Callable[[int], None] | None
     ring: SharedFile
     slots: int
     # Whether a task that was dropped must still be run, for the random numbers that it draws.
     finishes_dropped: bool
 
 
+def task_message(task: Task, slot: int, ticket: int) -> bytes:
+    """Plain tuples, which pickle several times faster than named ones."""
+    return pickle.dumps((tuple(task.epoch), task[1:], slot, ticket), pickle.HIGHEST_PROTOCOL)
+
+
+def read_outcome(memory: np.ndarray, size: int) -> Outcome:
+    return pickle.loads(memory[int.from_bytes(memory[size - 8 : size].tobytes(), "little") : size - 8].data)
+
+
 class _Dropped(BaseException):
     """Not an Exception, so that nothing takes it for a sample's failure."""
 
 
-def _round_the_slot(tensor: torch.Tensor) -> torch.Tensor | None:
+def round_the_slot(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if is_plain(tensor) and tensor.numel() else tensor
 
 
 class _Worker:
-    def __init__(self, setup: Setup, number: int) -> None:
+    def __init__(self, setup: WorkerSetup, number: int) -> None:
         self._setup = setup
         self._number = number
         self._ring = _core.Ring(setup.ring.fd, setup.slots)
         self._writer = Writer(setup.ring)
         self._failure: Failure | None = None
+        self._interrupts = self._paused_at = 0
+
+    def start(self) -> None:
         try:
-            if setup.init is not None:
-                setup.init(number)
-            self._fetcher = Fetcher(setup.job, number)
-            self._fetcher.before_sample = self._before_sample
+            if self._setup.init is not None:
+                self._setup.init(self._number)
+            self._setup.reader.start(self._number, self._before_sample)
         except Exception as error:
-            self._failure = Failure.of(error, number)
+            self._failure = Failure.of(error, self._number)
+
+    def on_ctrl_c(self, *_: object) -> None:
+        """It is the main process's to report. Were it ignored, the programs that we start would ignore it too."""
+        self._interrupts += 1
 
     def _is_dropped(self) -> bool:
-        return self._order.ticket < self._ring.floor() and not self._setup.finishes_dropped
+        if self._paused_at != self._interrupts:
+            self._paused_at = self._interrupts
+            time.sleep(_PAUSE_AFTER_CTRL_C)
+        floor = self._ring.floor()
+        return self._ticket < floor and (not self._setup.finishes_dropped or floor == CLOSING)
 
     def _before_sample(self, place: int) -> None:
-        self._ring.set_progress(self._order.slot, place)
+        self._ring.set_progress(self._slot, place)
         if self._is_dropped():
             raise _Dropped
 
-    def carry_out(self, order: Order) -> None:
-        self._order = order
+    def carry_out(self, task: Task, slot: int, ticket: int) -> None:
+        self._slot, self._ticket = slot, ticket
         while not self._is_dropped():
-            if self._ring.claim(order.slot, 1.0):
+            if self._ring.claim(slot, 1.0):
                 try:
-                    self._ring.publish(order.slot, order.ticket, self._fill(order))
+                    self._ring.publish(slot, ticket, self._fill(task))
                 except _Dropped:
-                    self._ring.abandon(order.slot)
+                    self._ring.abandon(slot)
                 return
 
-    def _fill(self, order: Order) -> int:
-        writer, stats, cpu = self._writer, BatchStats(started=time.perf_counter()), time.process_time()
-        writer.begin(order.slot)
-        report = Report(stats, failure=self._failure)
+    def _fill(self, task: Task) -> int:
+        writer = self._writer
+        writer.begin(self._slot)
         try:
-            if self._failure is None:
-                tensors, structure = tree.dumps(self._fetcher.fetch(order.task, stats, writer))
-                self._ring.set_progress(order.slot, -1)
-                report = Report(stats, pack(tensors, writer, stats, self._setup.job.images, _round_the_slot), structure)
-            stats.finished, stats.cpu = time.perf_counter(), time.process_time() - cpu
-            data = pickle.dumps(report, pickle.HIGHEST_PROTOCOL)
+            outcome = self._make(task) if self._failure is None else (BatchStats(), None, b"", self._failure)
+            data = pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
-            writer.begin(order.slot)
-            data = pickle.dumps(
-                Report(BatchStats(), failure=None if type(error) is Exhausted else Failure.of(error, self._number))
-            )
+            writer.begin(self._slot)
+            failure = None if type(error) is Exhausted else Failure.of(error, self._number)
+            data = pickle.dumps((BatchStats(), None, b"", failure))
         offset, memory = writer.allocate(len(data) + 8, 0)  # The failure may be that addresses ran out.
         memory.data[:] = data + offset.to_bytes(8, "little")
         return writer.size
 
+    def _make(self, task: Task) -> Outcome:
+        reader, stats = self._setup.reader, BatchStats(started=time.perf_counter())
+        cpu, queued, interrupts = time.process_time(), run_queue_seconds(), self._interrupts
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        tensors, structure = tree.dumps(reader.read(task, stats, self._writer))
+        if interrupts != self._interrupts and children != resource.getrusage(resource.RUSAGE_CHILDREN):
+            raise RuntimeError("Ctrl-C may have ended a program that the dataset had started, so its batch is lost")
+        self._ring.set_progress(self._slot, -1)
+        packed = pack(tensors, self._writer, stats, reader.images, round_the_slot)
+        stats.finished, stats.cpu = time.perf_counter(), time.process_time() - cpu
+        stats.queued = run_queue_seconds() - queued
+        return stats, packed, structure, None
 
-def work(setup: Setup, number: int, orders: socket.socket) -> None:
+
+def work(setup: WorkerSetup, number: int, tasks: socket.socket) -> None:
     _core.exit_with(setup.owner)
-    # Ctrl-C is the main process's to report, and a handler that it set for SIGTERM is not ours.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    worker = _Worker(setup, number)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, worker.on_ctrl_c)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A handler that the main process set is not ours.
     # Collecting the parent's objects would copy their pages, and could free its CUDA memory.
     gc.freeze()
     # A worker that is woken for a task must not take the core from the loop that sent it.
@@ -138,8 +153,9 @@ def work(setup: Setup, number: int, orders: socket.socket) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     seed_worker(setup.base_seed, number)
-    set_worker_info(number, setup.workers, setup.base_seed + number, setup.job.dataset)
-    worker = _Worker(setup, number)
-    with orders.makefile("rb") as incoming:
-        while incoming.peek(1) and (order := pickle.load(incoming)) is not None:
-            worker.carry_out(order)
+    set_worker_info(number, setup.workers, setup.base_seed + number, setup.reader.dataset)
+    worker.start()
+    with tasks.makefile("rb") as incoming:
+        while incoming.peek(1) and (message := pickle.load(incoming)) is not None:
+            epoch, task, slot, ticket = message
+            worker.carry_out(Task(Epoch(*epoch), *task), slot, ticket)

@@ -14,46 +14,65 @@ import signal
 import socket
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.multiprocessing
 
 from ..epochs.schedule import Task
 from ..transport.ring import Ring
-from .loop import Order, Setup, work
+from .loop import CLOSING, WorkerSetup, task_message, work
 
-_GRACE_SECONDS = 0.5  # For a worker to leave by itself before it is killed.
+_GRACE_SECONDS = 5.0  # For a worker to finish its sample and leave, as under torch.
+_KILL_SECONDS = 0.5
 _SEND = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+
+# The collector would close the sockets of a pool in a reference cycle before the pool could say goodbye.
+_open_sockets: set[socket.socket] = set()
+
+
+class Assignment(NamedTuple):
+    """A task that was handed out. One that needs no work, such as the end of an epoch, has worker -1."""
+
+    task: Task
+    worker: int
+    slot: int
+    ticket: int
 
 
 @dataclass
 class _Handle:
     process: Any
-    orders: socket.socket
+    tasks: socket.socket
     unsent: bytearray = field(default_factory=bytearray)
 
-    def send(self, order: Order | None) -> None:
-        self.unsent += pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
+    def send(self, message: bytes) -> None:
+        self.unsent += message
         self.flush()
 
     def flush(self) -> None:
         # A full socket is tried again later, and a dead worker is found by its exit code.
         with contextlib.suppress(BlockingIOError, ConnectionError):
-            del self.unsent[: self.orders.send(self.unsent, _SEND)]
+            del self.unsent[: self.tasks.send(self.unsent, _SEND)]
 
     def end(self, deadline: float) -> None:
-        self.orders.close()
+        while self.unsent and self.process.exitcode is None and time.monotonic() < deadline:
+            self.flush()
+            self.process.join(0.001)
+        _open_sockets.discard(self.tasks)
+        self.tasks.close()
         self.process.join(max(0.0, deadline - time.monotonic()))
-        if self.process.exitcode is None:
-            self.process.kill()
-            self.process.join(_GRACE_SECONDS)  # One that waits for a dead disk cannot even be killed.
+        for stop in (self.process.terminate, self.process.kill):
+            if self.process.exitcode is None:
+                stop()
+                self.process.join(_KILL_SECONDS)  # One that waits for a dead disk cannot even be killed.
         if self.process.exitcode is not None:
             self.process.close()
 
 
 class Pool:
-    def __init__(self, setup: Setup, ring: Ring, context: Any) -> None:
+    def __init__(self, setup: WorkerSetup, ring: Ring, context: Any) -> None:
         self.size = setup.workers
+        self.reader = setup.reader
         self._setup = setup
         self._ring = ring
         self._context = context or torch.multiprocessing
@@ -75,7 +94,7 @@ class Pool:
     def _start(self, worker: int) -> _Handle:
         ours, theirs = socket.socketpair()
         process = self._context.Process(target=work, args=(self._setup, worker, theirs), daemon=True)
-        # So that Ctrl-C cannot reach a worker before it ignores it. A fork server would keep the mask.
+        # So that Ctrl-C cannot reach a worker before it has its handler. A fork server would keep the mask.
         blocked = {signal.SIGINT} if self._context.get_start_method() != "forkserver" else set()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
@@ -86,16 +105,16 @@ class Pool:
         finally:
             theirs.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _open_sockets.add(ours)
         return _Handle(process, ours)
 
-    def submit(self, worker: int, task: Task) -> Order:
-        slot = worker * self._slots_each + self._turns[worker] % self._slots_each
+    def submit(self, worker: int, task: Task) -> Assignment:
+        slot, ticket = worker * self._slots_each + self._turns[worker] % self._slots_each, self._ring.new_ticket()
         self._turns[worker] += 1
-        if self._setup.job.gathers and isinstance(task.index, torch.Tensor):
-            task = task._replace(index=task.index.numpy())  # A slice would pickle the whole epoch's order.
-        order = Order(task, slot, self._ring.new_ticket())
-        self._handles[worker].send(order)
-        return order
+        self._handles[worker].send(task_message(task, slot, ticket))
+        if type(task.index) is list:  # A sampler may fill the same list again.
+            task = task._replace(index=task.index.copy())
+        return Assignment(task, worker, slot, ticket)
 
     def flush(self) -> bool:
         """Whether anything is still to be sent."""
@@ -112,25 +131,26 @@ class Pool:
         codes = [handle.process.exitcode for handle in self._handles]
         return [(worker, code) for worker, code in enumerate(codes) if code is not None]
 
-    def restart(self, worker: int, orders: list[Order]) -> None:
+    def restart(self, worker: int, lost: list[Assignment]) -> None:
         fresh = self._start(worker)
         self._handles[worker].end(0)
         self._handles[worker] = fresh
         for slot in range(worker * self._slots_each, (worker + 1) * self._slots_each):
             self._ring.states.abandon(slot)
-        for order in orders:
-            fresh.send(order)
+        for task, _, slot, ticket in lost:
+            fresh.send(task_message(task, slot, ticket))
 
     def close(self) -> None:
-        self._ring.drop_unread()
+        self._ring.states.raise_floor(CLOSING)
         handles, self._handles = self._handles, []
         for handle in handles:
-            handle.send(None)
+            handle.send(pickle.dumps(None))
         deadline = time.monotonic() + _GRACE_SECONDS
         for handle in handles:
             handle.end(deadline)
         for slot in range(self._ring.slots):
             self._ring.states.abandon(slot)
+        self._ring.drop_unread()
 
 
 def cause_of_death(code: int) -> str:

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import Subset, default_collate
 from torchvision import datasets
 
+from ...datasets.known import inherits
 from ...monitor.stats import DEVICE, BatchStats
-from ...readers.table import inherits
 from ..pixels import CACHE, PACKED, Placed, Sink
 from ..record.stand_ins import compiled_batch, recorded_of
 from ..recorded import PIL, Bulk, RecordedImage

@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets
 from torchvision.datasets import folder
 
-from ...readers.table import inherits
+from ...datasets.known import inherits
 from ..decode.files import Files, lazy_image
 from ..pixels import CACHE, Pixels, Placed, Sink, Upload, Window, from_pil, interleaved, to_pil
 from . import index as column

@@ -1,0 +1,142 @@
+"""The contract that every kind of source meets.
+
+A Source is the thing that the user wrapped, with its settings as they are at one iter(). It stays in
+the main process. Its Reader turns tasks into batches, and is sent to the workers if there are any.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from .._errors import WarnOnce
+from .._options import Options
+from .._seeding import OwnDraws, generators_of, seed_globals
+from .._torch_private import has_stock_iteration
+from ..epochs.order import Order
+from ..epochs.schedule import Epoch, Task
+from ..images.setup import ImageSetup
+from ..monitor.stats import BatchStats
+
+if TYPE_CHECKING:
+    from ..transport.writer import Writer
+
+
+class Exhausted(Exception):
+    """This reader's stream has ended."""
+
+
+class DataCache(Protocol):
+    """What `cache=` keeps from the first iter() to close()."""
+
+    on_host: bool
+
+    @property
+    def bytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Reader:
+    is_stream = False  # Only read() can tell where an epoch ends.
+    makes_new_tensors = False  # If not, the source may write to a batch's tensors again.
+    runs_user_code = False  # So it may take long, and its batches may hold stand-ins for images.
+    runs_on_device = False  # read() queues work on the device, which belongs on the side stream.
+
+    def __init__(self, dataset: Any, images: ImageSetup) -> None:
+        self.dataset = dataset
+        self.images = images
+        self.worker: int | None = None
+        self._before_sample: Callable[[int], None] | None = None
+
+    def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
+        """Called once, in the process that will read. `before_sample` takes a place in the batch, and may raise."""
+        self.worker, self._before_sample = worker, before_sample
+
+    def begin(self, epoch: Epoch) -> None:
+        """Called at iter(), if there are no workers."""
+
+    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+        """One batch. The default collate may stack it straight into the `writer`'s slot."""
+        raise NotImplementedError
+
+    def _draws(self, epoch: Epoch, seed: int) -> contextlib.AbstractContextManager[None]:
+        """The generators that a batch draws from. The main process's own are left as they were."""
+        if epoch.repeatable and self.worker is None:
+            return OwnDraws(seed, generators_of(self.images.device), once=True)
+        if epoch.repeatable:
+            seed_globals(seed)
+        return contextlib.nullcontext()
+
+
+class Source:
+    description: str  # For plan().
+    takes_over = False  # Our workers run the loader's dataset and collate function.
+    is_by_sample = False  # Python code runs for each sample.
+
+    def __init__(self, loader: Any, options: Options) -> None:
+        self.loader = loader
+        self.options = options
+
+    @staticmethod
+    def accepts(loader: Any, options: Options) -> bool:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Refuses, at construction, the options that can never work."""
+        if self.options.on_error == "replace":
+            raise ValueError(
+                'on_error="replace" needs a DataLoader over a map-style dataset: a stream cannot go on after it has '
+                "raised. Catch the error inside the stream."
+            )
+        if self.options.cache is not None:
+            raise ValueError("cache= needs a DataLoader over a map-style dataset, whose samples can be looked up again")
+
+    def open_cache(self, images: ImageSetup, cache: DataCache | None) -> DataCache | None:
+        """At each iter(), with what the call before returned."""
+        return None
+
+    @property
+    def workers(self) -> int:
+        return self.loader.num_workers if self.takes_over else 0
+
+    def order(self) -> Order:
+        raise NotImplementedError
+
+    def reader(self, images: ImageSetup) -> Reader:
+        raise NotImplementedError
+
+    def worker_settings(self) -> list[Any]:
+        """Workers that were started with other values than these cannot serve this source."""
+        loader = self.loader
+        held = [id(loader.dataset), id(loader.collate_fn), id(loader.worker_init_fn)]
+        return [type(self), self.workers, loader.prefetch_factor, loader.timeout, loader.drop_last, *held]
+
+    def split(self, group: Any) -> Sequence[Any]:
+        """The batches of a task that was for several."""
+        raise NotImplementedError
+
+    def before_epoch(self, warn: WarnOnce) -> None:
+        if self.workers:
+            self.loader.check_worker_number_rationality()
+
+    def after_batch(self, delivered: int) -> None:
+        """`delivered` counts this iterator's batches."""
+
+    def why_nothing_moves(self) -> str:
+        """If the kind of source is the reason that no transform is offloaded."""
+        return ""
+
+
+def is_data_loader(loader: Any) -> bool:
+    return issubclass(type(loader), DataLoader)  # Accelerate's loaders fool isinstance.
+
+
+def is_plain_loader(loader: Any) -> bool:
+    """Whether we know all that iterating this loader does."""
+    pipes = (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
+    return is_data_loader(loader) and has_stock_iteration(loader) and not isinstance(loader.dataset, pipes)

@@ -1,0 +1,166 @@
+"""A DataLoader over a map-style dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from .._errors import WarnOnce
+from .._machine import size_text
+from .._options import Options
+from .._seeding import OwnDraws, set_epoch_seed
+from ..epochs.order import Order, Sampled
+from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_sampler
+from ..epochs.schedule import Epoch, Task
+from ..images.cache.owner import ImageCache, why_not_cacheable
+from ..images.setup import ImageSetup
+from ..monitor.stats import BatchStats
+from ..transport.writer import Writer
+from .base import DataCache, Reader, Source, is_plain_loader
+from .replace import Replacements
+from .samples import SampleReader
+
+_HUGE = 20_000_000  # Samples, at which torch's shuffle takes seconds and a gigabyte.
+
+
+class MapSource(Source):
+    description = "sample by sample"
+    takes_over = True
+    is_by_sample = True
+
+    @staticmethod
+    def accepts(loader: Any, options: Options) -> bool:
+        return is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+
+    def check(self) -> None:
+        loader = self.loader
+        if self.options.cache is None:
+            return
+        if refusal := why_not_cacheable(loader.dataset):
+            raise ValueError(refusal)
+        if loader.batch_sampler is None and stock_sampler(loader) is not None:
+            raise ValueError("cache= reads images one at a time; give the batch sampler as batch_sampler=")
+
+    def open_cache(self, images: ImageSetup, cache: DataCache | None) -> DataCache | None:
+        if self.options.cache is None or isinstance(cache, ImageCache):
+            return cache
+        return ImageCache(self.loader.dataset, images)
+
+    def order(self) -> Order:
+        return Sampled(self.loader)
+
+    def reader(self, images: ImageSetup) -> Reader:
+        return MapReader(self.loader, images)
+
+    def worker_settings(self) -> list[Any]:
+        loader = self.loader
+        spares = Replacements(loader).spares if self.options.on_error == "replace" else None
+        return [*super().worker_settings(), length_of(loader.dataset), covers_dataset(loader), repr(spares)]
+
+    def before_epoch(self, warn: WarnOnce) -> None:
+        super().before_epoch(warn)
+        loader = self.loader
+        if self.options.seed is None and is_shuffled(stock_sampler(loader)) and len(loader.dataset) >= _HUGE:
+            size = len(loader.dataset)
+            warn(
+                "shuffle",
+                f"keeping torch's order means shuffling all {size:,} indices before each epoch's first batch, in "
+                f"{size_text(8 * size)} or more. With seed= the shuffle takes no time and no memory.",
+            )
+
+
+class _Stopped(Exception):
+    """Carries a dataset's StopIteration, which ends the epoch under torch, out of a generator."""
+
+
+class MapReader(SampleReader):
+    _way_past_a_bad_file = 'Pass on_error="replace" to go on without it.'
+
+    def __init__(self, loader: DataLoader[Any], images: ImageSetup) -> None:
+        super().__init__(loader, images)
+        self._covers_dataset = covers_dataset(loader)
+        self._replacements = Replacements(loader) if images.options.on_error == "replace" else None
+        self._serial = -1
+
+    def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
+        super().start(worker, before_sample)
+        self._indexed = self._loading.through_cache(self.dataset)
+
+    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+        self._announce(task.epoch)
+        with (
+            self._batch_draws(task.epoch, task.epoch.key, task.number) as augment,
+            self._loading.recording(stats, self._stack),
+        ):
+            batch = self._whole_batch(task, stats) if self.makes_new_tensors else None
+            return self._collated(task, stats, writer, augment) if batch is None else batch
+
+    def _announce(self, epoch: Epoch) -> None:
+        """A worker's copy of the dataset hears of the epoch as the main process's did."""
+        is_new, self._serial = epoch.serial != self._serial, epoch.serial
+        if is_new and epoch.announce and self.worker is not None and hasattr(self.dataset, "set_epoch"):
+            with self._draws(epoch, set_epoch_seed(epoch.key)):
+                self.dataset.set_epoch(epoch.number)
+
+    def _whole_batch(self, task: Task, stats: BatchStats) -> Any:
+        started, itemised = time.perf_counter(), stats.itemised()
+        batch = self._loading.whole_batch(task.index, stats)
+        if batch is not None:
+            stats.samples = len(task.index)
+            stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
+        return batch
+
+    def _data(self, task: Task, stats: BatchStats, augment: OwnDraws | None) -> Any:
+        if self._is_batched and _reads_in_bulk(self._indexed):
+            try:
+                samples = self._indexed.__getitems__(task.index)
+            except Exception as error:
+                if self._replacements is None:
+                    raise self._named(error) from error.__cause__
+            else:
+                stats.samples = len(task.index)
+                return samples if augment is None else self._augmented(list(samples), augment)
+        try:
+            return super()._data(task, stats, augment)
+        except _Stopped as stopped:
+            raise stopped.__cause__ or stopped from None
+
+    def _samples(self, task: Task, stats: BatchStats) -> Iterator[Any]:
+        indices = list(task.index) if self._is_batched else [task.index]
+        for place, index in enumerate(indices):
+            if self._before_sample is not None:
+                self._before_sample(place)
+            try:
+                sample = self._indexed[index]
+            except StopIteration as error:
+                raise _Stopped from error
+            except Exception as error:
+                if self._replacements is None:
+                    raise self._named(error, index) from error.__cause__
+                sample = self._replaced(task, indices, place, self._named(error, index), stats)
+            finally:
+                self._loading.end_sample()
+            yield sample
+
+    def _replaced(self, task: Task, indices: list[Any], place: int, error: Exception, stats: BatchStats) -> Any:
+        assert self._replacements is not None
+        stats.failures.append((str(indices[place]), f"{type(error).__name__}: {error}"))
+        others = self._replacements.candidates(task, indices, place)
+        for other in others:
+            with contextlib.suppress(Exception):
+                return self._indexed[other]
+        raise RuntimeError(
+            f"sample {indices[place]} failed, and so did all {len(others)} that were tried in its place. "
+            f"Check that the data is still there. {stats.failures[-1][1]}"
+        ) from error
+
+
+def _reads_in_bulk(dataset: Any) -> bool:
+    """Subset always has __getitems__, but it is only a loop unless what it wraps has one too."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))

@@ -1,0 +1,144 @@
+"""The iterator that iter() returns. engine.py says what always holds."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from .readers.base import Source
+from .transport.feed import Closed
+from .transport.packing import Batch
+from .transport.pipeline import Pipeline
+from .transport.stream import Stream
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+class Run:
+    """One epoch. Dropping it, as `break` does, ends the epoch."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._position = engine.policy.position
+        self._pipeline: Pipeline | None = None
+        self._refusal = ""  # Why next() raises, once there is no pipeline. Without one it stops.
+        self._values: list[Any] = []  # What is left of the last Batch, last first. Rows come several to a Batch.
+        self._taken = 0
+
+    def follow(self, pipeline: Pipeline, source: Source, stream: Stream) -> None:
+        self._pipeline, self._source, self._stream, self._taken = pipeline, source, stream, 0
+
+    @property
+    def is_running(self) -> bool:
+        return self._pipeline is not None
+
+    @property
+    def has_delivered(self) -> bool:
+        return self._taken > 0
+
+    def __iter__(self) -> Run:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._engine.loader)
+
+    def __next__(self) -> Any:
+        values = self._values
+        if not values:
+            values = self._guarded(self._take)
+        elif not self._stream.is_same_caller():
+            self._stream.hand_over(*self._on_device, counted=False)
+        self._position.batch += 1
+        return values.pop()
+
+    def is_at_end(self) -> bool:
+        """Whether the batch just delivered was the epoch's last."""
+        if self._values or self._pipeline is None:
+            return not self._values
+        return self._guarded(self._pipeline.is_at_end)
+
+    def _guarded(self, work: Any) -> Any:
+        engine = self._engine
+        with engine.lock:
+            engine.waiting_in = threading.get_ident()
+            try:
+                return work()
+            except Closed:
+                raise StopIteration from None
+            finally:
+                engine.waiting_in = None
+                if engine.is_closing:
+                    engine.close()
+
+    def _take(self) -> list[Any]:
+        engine, arrived, is_first = self._engine, time.perf_counter(), not self._taken
+        batch = self._pop(is_first)
+        task, position = batch.task, self._position
+        if not task.batches:
+            is_saved_at_end = is_first and position.batch and not position.chosen  # A stream's, on its last batch.
+            position.spent = True
+            if is_saved_at_end and engine.policy.repeatable:
+                position.begin()
+                return self._take()
+            engine.meter.end(arrived)
+            self.leave()
+            position.begin()
+            raise StopIteration
+        position.spent = True
+        self._taken += task.batches
+        if batch.error is not None:
+            try:
+                raise batch.error
+            finally:  # The traceback holds this frame. A cycle would keep the workers alive.
+                batch.error, batch.task = None, task._replace(error=None)
+                del task
+        assert batch.stats is not None and batch.rebuild is not None
+        self._stream.hand_over(batch.done, batch.tensors, counted=not is_first)
+        value = batch.rebuild(list(batch.tensors))
+        engine.meter.add(batch.stats, task.batches, arrived, is_first)
+        self._source.after_batch(self._taken)
+        if engine.checks:
+            engine.checks.after_batch(self._source, batch, engine.meter, self._stream.is_async)
+        position.batch = task.number
+        if task.batches == 1:
+            return [value]
+        self._values, self._on_device = [*self._source.split(value)][::-1], (batch.done, batch.tensors)
+        return self._values
+
+    def _pop(self, is_first: bool) -> Batch:
+        engine = self._engine
+        if self._pipeline is None:
+            raise RuntimeError(self._refusal) if self._refusal else StopIteration
+        try:
+            schedule = engine.policy.reopen(self._source.order()) if is_first else None
+            if schedule is not None:
+                engine.release(self._pipeline, goes_on=False)
+                self._pipeline = engine.launch(schedule)
+            self._stream.arrive()
+            return self._pipeline.pop()
+        except Closed:
+            raise
+        except BaseException:  # A dead worker, a timeout or Ctrl-C.
+            engine.fail(self._pipeline)
+            self.forget("this epoch has failed, and its workers are gone; call iter() to start another")
+            raise
+
+    def forget(self, refusal: str = "") -> None:
+        """Stop, with the pipeline seen to by somebody else."""
+        if self._pipeline is not None:
+            self._refusal = refusal
+        self._pipeline, self._values = None, []
+        vars(self).pop("_on_device", None)
+
+    def leave(self, refusal: str = "") -> None:
+        pipeline = self._pipeline
+        self.forget(refusal)
+        if pipeline is not None and not pipeline.is_closed:
+            self._engine.release(pipeline, goes_on=self._position.spent and not refusal)
+
+    def __del__(self) -> None:
+        if self._pipeline is not None:
+            with self._engine.lock:
+                self.leave()
