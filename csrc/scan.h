@@ -167,7 +167,9 @@ class Scan {
         if (at == Bytes::npos || at + 1 == scan.size()) return false;
         if (scan[at + 1] != 0) break;
       }
-      uint32_t marker = byte_at(scan, at + 1);
+      size_t code = scan.find_first_not_of('\xFF', at);  // Any marker may follow fill bytes.
+      if (code == Bytes::npos) return false;
+      uint32_t marker = byte_at(scan, code);
       if (marker != 0xD0 + number % 8 && !(marker == 0xD9 && number + 1 == end)) return false;
       if (number >= header_.first_interval) {
         size_t size = at - start - stuffed;
@@ -176,7 +178,7 @@ class Scan {
         intervals_.push_back({scan.substr(start, at - start), static_cast<uint32_t>(size)});
         header_.lanes += lanes_of(intervals_.back());
       }
-      start = at + 2;
+      start = code + 1;
     }
     return true;
   }

@@ -1,0 +1,120 @@
+"""decode="gpu": what it leaves for a worker, whether its pixels are Pillow's, and how fast its kernels are.
+
+With no GPU, `pixels` and `mutants` run the kernels in Triton's interpreter, which takes several minutes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+sys.path.insert(0, str(TESTS))
+
+import simulated_gpu  # noqa: E402
+
+if not torch.cuda.is_available():
+    simulated_gpu.prepare()
+
+import numpy as np  # noqa: E402
+from common import BATCH, HAS_GPU, needs_gpu, run  # noqa: E402
+from jpegs import random_window  # noqa: E402
+from scan_batches import Batch, decode_mutants, quick_interpreter  # noqa: E402
+from torchvision.transforms import RandomResizedCrop  # noqa: E402
+
+from prefetch import _jpeg  # noqa: E402
+from prefetch.images.decode.gpu import huffman, launches  # noqa: E402
+from prefetch.images.pixels import Window  # noqa: E402
+
+TARGETS = ("75", "80", "86", "89", "90", "100", "120", "gfx942")
+
+
+def a_gpu() -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if HAS_GPU else simulated_gpu.running()
+
+
+def plain_jpegs(root: Path) -> tuple[list[bytes], list[Window], int]:
+    """The files whose decoding is put off, their whole windows, and how many files there are in all."""
+    files = [path.read_bytes() for path in sorted(root.rglob("*")) if path.is_file()]
+    plain = [(file, size) for file in files if (size := _jpeg.probe(file))]
+    return [file for file, _ in plain], [Window(0, 0, *size[:2]) for _, size in plain], len(files)
+
+
+def reasons(flags: list[int]) -> str:
+    kinds = {"unsettled": huffman.UNSETTLED, "damaged": huffman.DAMAGED, "out of range": huffman.OUT_OF_RANGE}
+    return ", ".join(f"{sum(bool(flag & bit) for flag in flags)} {name}" for name, bit in kinds.items())
+
+
+def pixels(arguments: argparse.Namespace) -> None:
+    """Every image whole, from the kernels alone. Small ones also in a random window."""
+    files, windows, total = plain_jpegs(arguments.data)
+    print(f"{len(files)} of {total} files are plain JPEGs")
+    draws = np.random.default_rng(0)
+    for file, window in list(zip(files, windows)):
+        if len(file) < 10_000:
+            files.append(file)
+            windows.append(random_window(window.bottom, window.right, draws))
+    flags, wrong, declined = [], 0, 0
+    for start in range(0, len(files), 40):
+        batch = Batch(files[start : start + 40], windows[start : start + 40])
+        declined += batch.placed.count(None)
+        with a_gpu(), quick_interpreter():
+            flags += batch.run_kernels()
+            wrong += len(batch.wrong())
+    print(f"{len(flags)} windows decoded, {wrong} differ from Pillow's; flagged: {reasons(flags)}; {declined} declined")
+
+
+def mutants(_: argparse.Namespace) -> None:
+    """decode_mutants raises at any pixel that is not Pillow's, and the simulated GPU at any stray address."""
+    with a_gpu():
+        made, flags = decode_mutants(2000, seed=1)
+    print(f"{len(flags)} of {made} mutated files reached the kernels, and all have Pillow's pixels")
+    print(f"{flags.count(0)} are the kernels' own; flagged: {reasons(flags)}")
+
+
+def compiling(_: argparse.Namespace) -> None:
+    command = [sys.executable, str(TESTS / "scan_compile.py"), *TARGETS]
+    output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
+    found = collections.defaultdict(list)
+    for line in map(json.loads, output.splitlines()):
+        usage = f" {line['registers']} registers, {line['spilled_bytes']} spilled" if "registers" in line else ""
+        found[line["target"]].append(line["kernel"] + usage)
+    for target, kernels in found.items():
+        print(f"{target}: {'; '.join(kernels)}")
+
+
+@needs_gpu
+def kernels(arguments: argparse.Namespace) -> None:
+    """The device's time for a batch of the standard recipe's crops."""
+    files, wholes, _ = plain_jpegs(arguments.data)
+    picks = [number % len(files) for number in range(BATCH)]
+    torch.manual_seed(0)
+    windows = []
+    for number in picks:
+        like = torch.empty(3, wholes[number].bottom, wholes[number].right, device="meta")
+        top, left, height, width = RandomResizedCrop.get_params(like, [0.08, 1], [3 / 4, 4 / 3])
+        windows.append(Window(top, left, top + height, left + width))
+    batch = Batch([files[number] for number in picks], windows)
+    print(f"flagged: {reasons(batch.run_kernels())}; {len(batch.wrong())} differ from Pillow's")
+    packed, times = torch.from_numpy(batch.packed()).cuda(), []
+    for _ in range(30):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        launches.decode(packed, *batch.jobs[0], batch.scratch)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    print(f"{statistics.median(times):.2f} ms a batch of {BATCH}")
+
+
+if __name__ == "__main__":
+    run({"pixels": pixels, "mutants": mutants, "compiling": compiling, "kernels": kernels}, __doc__)
