@@ -1,28 +1,70 @@
+"""The Triton kernels against the references. With no GPU they run in Triton's interpreter."""
+
 import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import op_programs
 import pytest
 import torch
 from helpers import Pictures, both_ways
 from torchvision import transforms
 
+from prefetch import _core
 from prefetch.images.backends import choice
 from prefetch.images.backends.triton import TritonBackend
+from prefetch.images.execute import compute
+from prefetch.images.recorded import Step
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-@pytest.mark.parametrize("check", ["interpret", "compile"])
-def test_kernels_without_a_gpu(check):
-    environment = {**os.environ, "TRITON_INTERPRET": str(int(check == "interpret"))}
-    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("kernel_check.py"), check]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+def may_round_otherwise(image):
+    """The two sum a blur, and turn a tensor's hue, in another order."""
+    steps = [step for step in image.steps if isinstance(step, Step)]
+    return any(step.op == "blur" or (step.op == "colour" and step.parameters[:2] in ((2, 0), (2, 2))) for step in steps)
+
+
+@needs_triton
+@pytest.mark.cuda
+@pytest.mark.interpreted
+@pytest.mark.parametrize("part", range(4))
+def test_the_kernels_give_the_references_pixels(part):
+    programs = list(op_programs.covering().items())[part::4]
+    tensors = [op_programs.tensor_of(image)._replace(channels_last=seed % 3 == 0) for seed, image in programs]
+    for (seed, image), got, want in zip(programs, compute(tensors, TritonBackend(), "cuda"), compute(tensors)):
+        assert got.stride() == want.stride()
+        off = (got.cpu().double() - want.double()).abs()
+        if may_round_otherwise(image):
+            assert (off > 0).double().mean() < 0.05, op_programs.story(seed, image)
+        else:
+            assert not off.nan_to_num().any(), op_programs.story(seed, image)
+
+
+@needs_triton
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [1, 5, 1000, 10**9 + 7, 2**40 + 1])
+def test_the_permutation_kernel_gives_the_hosts_order(size):
+    from prefetch.epochs import permutation_kernel
+
+    want = (3 + 7 * np.arange(300)) % size
+    _core.permute(want, size, 2**62 + 12345)
+    got = permutation_kernel.permuted_on(torch.device("cuda", 0), 3, 7, 300, size, 2**62 + 12345)
+    assert got.tolist() == want.tolist()
+
+
+@needs_triton
+def test_the_kernels_compile_for_an_h100():
+    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("kernel_check.py"), "90"]
+    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
-def test_the_references_take_over_where_triton_cannot_compile(monkeypatch, device):
+@pytest.mark.cuda
+def test_the_references_take_over_where_a_kernel_cannot_compile(monkeypatch):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler")
 
@@ -30,7 +72,7 @@ def test_the_references_take_over_where_triton_cannot_compile(monkeypatch, devic
     monkeypatch.setattr(choice, "backend_for", lambda device: choice.WithFallback(TritonBackend()))
     steps = [transforms.RandomResizedCrop(20), transforms.ColorJitter(0.4, 0.4, 0.4, 0.1), transforms.RandAugment(4)]
     with pytest.warns(UserWarning, match="C compiler") as caught:
-        got, want, plan = both_ways(Pictures(transforms.Compose([*steps, transforms.ToTensor()]), repeat=6), device)
+        got, want, plan = both_ways(Pictures(transforms.Compose([*steps, transforms.ToTensor()]), repeat=6), "cuda")
     assert sum("Triton" in str(warning.message) for warning in caught) == 1
     assert "PyTorch" in str(plan)
     assert torch.equal(got.cpu(), want)

@@ -63,15 +63,17 @@ class _Bytes:
         return np.concatenate(self._parts)
 
 
-def compute(tensors: Sequence[RecordedTensor], backend: Backend | None = None) -> list[torch.Tensor]:
-    """The tensors before their mixes, made here and now on the CPU. Their origins must not be on the device."""
-    slot, device, backend = _Bytes(), torch.device("cpu"), backend or ReferenceBackend()
+def compute(
+    tensors: Sequence[RecordedTensor], backend: Backend | None = None, device: str = "cpu"
+) -> list[torch.Tensor]:
+    """The tensors before their mixes, made here and now. Their origins must need no device job."""
+    slot, backend = _Bytes(), backend or ReferenceBackend()
     sink = Sink(slot)
     program = compile_program(tensors, sink)
     assert not sink.seal()
     host = slot.joined()
-    packed = torch.from_numpy(host)
-    targets = [target_for(buffer, device) for buffer in program.buffers]
+    packed = torch.from_numpy(host).to(device)
+    targets = [target_for(buffer, packed.device) for buffer in program.buffers]
     execute(program, Memory(packed, packed.new_empty(max(sink.scratch, 4)), packed, host), targets, backend)
     made = {m.output.number: tensor_of(m, t) for buffer, t in zip(program.buffers, targets) for m in buffer.members}
     return [made[number] for number in range(len(tensors))]

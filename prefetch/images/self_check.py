@@ -60,7 +60,7 @@ class Sample(NamedTuple):
     suspect: str  # The first call whose recorded steps do not give the stock result even on the CPU, if any.
 
 
-def _tolerance(image: RecordedImage) -> Tolerance:
+def tolerance_of(image: RecordedImage) -> Tolerance:
     if image.exact:
         return Tolerance(image.levels.steepest, 0, 0)
     # Half-precision tensors are rounded after every stock op.
@@ -74,7 +74,7 @@ def _name(image: RecordedImage) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _stock(image: RecordedImage) -> torch.Tensor:
+def stock_pixels(image: RecordedImage) -> torch.Tensor:
     made = image.replay()
     if isinstance(made, torch.Tensor):
         return made.as_subclass(torch.Tensor).reshape(-1, *made.shape[-2:]).contiguous()
@@ -85,13 +85,13 @@ def _differs_on_cpu(image: RecordedImage, stock: torch.Tensor) -> bool:
     origin, window = image.origin, image.first_view.window()
     local = image._replace(origin=Part(origin.height, origin.width, window, origin.read(window)))
     (made,) = compute([RecordedTensor((image.channels, image.height, image.width), image.levels.dtype, [local])])
-    return bool(_tolerance(image).excess(made, stock))
+    return bool(tolerance_of(image).excess(made, stock))
 
 
 def _suspect(image: RecordedImage, stock: torch.Tensor) -> str:
     if not image.calls or not _differs_on_cpu(image, stock):
         return ""
-    while image.parent is not None and image.parent.calls and _differs_on_cpu(image.parent, _stock(image.parent)):
+    while image.parent is not None and image.parent.calls and _differs_on_cpu(image.parent, stock_pixels(image.parent)):
         image = image.parent
     return _name(image) if image.parent is not None else ""
 
@@ -118,10 +118,10 @@ def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup)
         best = max(range(len(candidates)), key=lambda at: len(candidates[at][3] - covered))
         number, at, image, covers = candidates.pop(best)
         covered |= covers
-        stock = _stock(image)
+        stock = stock_pixels(image)
         steps = ", ".join(dict.fromkeys(filter(None, image.names))) or "the recorded steps"
         offset = sink.put(stock.view(-1).view(torch.uint8).numpy())
-        described = (_tolerance(image), steps, _suspect(image, stock))
+        described = (tolerance_of(image), steps, _suspect(image, stock))
         samples.append(Sample(number, at, tuple(stock.shape), stock.dtype, offset, *described))
     if samples:
         finish(setup)

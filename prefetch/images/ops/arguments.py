@@ -32,6 +32,10 @@ def is_v2(recorded: RecordedImage) -> bool:
     return ".v2." in getattr(recorded.calls[-1].function, "__module__", "")
 
 
+def is_v1(recorded: RecordedImage) -> bool:
+    return getattr(recorded.calls[-1].function, "__module__", "") == "torchvision.transforms.functional"
+
+
 def pair(value: Any) -> tuple[Any, Any]:
     """From one number, or a list of one or two."""
     values = list(value) if isinstance(value, (list, tuple)) else [value]

@@ -31,7 +31,7 @@ from ..kernels.lazy import jit
 from ..levels import RAW
 from ..recorded import PIL, RecordedImage, Unsupported
 from . import convert, lookup
-from .arguments import lowers
+from .arguments import is_v1, lowers
 from .hsv import pillow_kernel, pillow_reference, tensor_kernel, tensor_reference
 from .op import PixelOp
 
@@ -89,6 +89,8 @@ def hue(recorded: RecordedImage, hue_factor: float) -> RecordedImage:
 def grayscale(recorded: RecordedImage, num_output_channels: int = 1) -> RecordedImage:
     if num_output_channels not in RAW:
         raise Unsupported("has neither 1 nor 3 output channels")
+    if recorded.channels == 1 and recorded.form != PIL and is_v1(recorded):
+        return recorded  # It leaves a grey tensor as it is, however many channels are asked for.
     if recorded.channels == 3:
         recorded = _push(recorded, GREY, gain=1)
         recorded = recorded._replace(channels=1, levels=recorded.levels.then("first channel", lambda table: table[:1]))
