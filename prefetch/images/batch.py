@@ -26,7 +26,8 @@ def image_places(leaves: list[Any]) -> list[int]:
     ranked = [
         (at, (leaf.shape[1], leaf.dtype.is_floating_point, issubclass(_kind(leaf), tv_tensors.Image)), leaf.dtype)
         for at, leaf in enumerate(leaves)
-        if len(leaf.shape) == 4
+        if not getattr(leaf, "is_nested", False)
+        and len(leaf.shape) == 4
         and leaf.shape[1] in (1, 3)
         and (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8)
         and not issubclass(_kind(leaf), tv_tensors.Mask)

@@ -63,7 +63,7 @@ class Levels:
         if levels is None:
             table = function(self.table.clone()).as_subclass(torch.Tensor)
             same = (old for old in (self, *RAW.values()) if table.dtype == old.dtype and torch.equal(table, old.table))
-            levels = next(same, None) or Levels(table, self.used)
+            levels = next(same, None) or Levels(table, 256 if table.is_floating_point() else self.used)
             if key is not None:
                 if len(self._next) >= _MOST_REMEMBERED:
                     self._next.clear()
