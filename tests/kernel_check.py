@@ -43,7 +43,7 @@ class Noting(TritonBackend):
 
 
 if __name__ == "__main__":
-    _triton.launch = build
+    _triton.launch = permutation_kernel.launch = build
     images = [image for image in op_programs.covering().values() if image.channels == 3 or not image.erasures]
     images += [convert.elementwise(images[0], None, cast) for cast in (torch.Tensor.bfloat16, torch.Tensor.bool)]
     tensors = [op_programs.tensor_of(image) for image in images]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import triton.language as tl
 
 BITS = 24
+HALF = 1 << BITS - 1
 PASSES = 3
 _LARGEST_RADIUS = 256  # The kernel's time grows with it, and Pillow's does not.
 
@@ -64,7 +65,7 @@ def _blur_rows(image: torch.Tensor, passes: int, radius: int, inner: int, outer:
         padded = image.index_select(0, positions)
         sums = padded.cumsum(0)
         total = inner * (sums[span : span + size] - sums[:size]) + outer * (padded[:size] + padded[span + 1 :])
-        image = (total + (1 << BITS - 1)) >> BITS
+        image = (total + HALF) >> BITS
     return image
 
 
@@ -76,7 +77,7 @@ def reference(image: torch.Tensor, height: int, width: int, *parameters: float) 
 
 @jit
 def _mean(near: Value, far: Value, inner: Value, outer: Value) -> Value:
-    return ((near.to(tl.int64) * inner + far.to(tl.int64) * outer + (1 << BITS - 1)) >> BITS).to(tl.int32)
+    return ((near.to(tl.int64) * inner + far.to(tl.int64) * outer + HALF) >> BITS).to(tl.int32)
 
 
 @jit
