@@ -14,7 +14,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher, ImageDecodeError
-from prefetch.images.decode import files as decode
+from prefetch.images.decode import jpeg as decode
 
 needs_libjpeg = pytest.mark.skipif(not decode.has_window_decoder(), reason="built without libjpeg-turbo")
 RECIPE = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])

@@ -28,7 +28,7 @@ from torchvision.datasets.folder import default_loader
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
-from prefetch.images.decode import files as decode
+from prefetch.images.decode import jpeg as decode
 from prefetch.transport.writer import Writer
 
 pytestmark = pytest.mark.filterwarnings("error:cuda-prefetch.*(must run|transformed) on the CPU")
@@ -203,33 +203,40 @@ def test_a_get_params_that_looks_at_the_pixels_is_right(folder):
         def get_params(img, scale, ratio):
             return int(np.asarray(img).sum((1, 2)).argmax()) // 2, 0, 15, 15
 
-    held_back(ImageFolder(folder, v1.Compose([Brightest(24), v1.ToTensor()])), "Brightest reads the pixels")
+    recipe = v1.Compose([v1.Resize(40), Brightest(24), v1.ToTensor()])
+    plan = held_back(ImageFolder(folder, recipe), r"Resize must .*np.array at .*test_offload.py:\d+ reads the pixels")
+    assert plan.offloaded == ["Brightest", "ToTensor"]
 
 
 @pytest.mark.parametrize(("version", "method"), [(v1, "forward"), (v1, "__call__"), (v2, "transform")])
-def test_a_subclass_that_does_its_own_pixel_work_is_not_taken_for_its_parent(version, method):
+def test_a_subclass_may_do_its_own_pixel_work(version, method):
     own = type("Own", (version.Resize,), {method: lambda self, image, *_: image.resize((9, 9), Image.Resampling.BOX)})
     plan = offloaded(Pictures(version.Compose([own((9, 9)), version.ToTensor()])))
-    assert plan.offloaded == ["ToTensor"]
-    assert f"overrides Resize.{method}" in plan.on_cpu["Own"]
+    assert plan.offloaded == ["Own", "ToTensor"]
 
 
-def test_pillow_classes_in_mid_compose_keep_only_the_front_on_the_cpu(folder, device):
-    class Blur:
+def test_numpy_in_mid_compose_keeps_only_the_front_on_the_cpu(folder, device):
+    class Noise:
         def __call__(self, image):
-            return image.filter(ImageFilter.GaussianBlur(random.random())) if random.random() < 0.5 else image
+            return Image.fromarray(np.asarray(image) ^ random.randrange(4))
 
     front = v1.Compose([v1.RandomResizedCrop(24), v1.RandomApply([v1.ColorJitter(0.4, 0.4, 0.2, 0.1)])])
-    recipe = v1.Compose([front, Blur(), v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])])
+    recipe = v1.Compose([front, Noise(), v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD)])])
     plan = held_back(
-        ImageFolder(folder, recipe), "RandomResizedCrop.*Blur is not a transform that the device knows; use", device
+        ImageFolder(folder, recipe),
+        r"RandomResizedCrop.*np.array at .*test_offload.py:\d+ reads.*before the other",
+        device,
     )
     assert plan.offloaded == ["ToTensor", "Normalize"]
 
 
 def test_an_unknown_transform_at_the_front_costs_no_warning(folder):
     recipe = v1.Compose(
-        [v1.Lambda(lambda image: image.convert("RGB")), v1.Lambda(lambda image: image.rotate(9)), standard()]
+        [
+            v1.Lambda(lambda image: image.convert("RGB")),
+            v1.Lambda(lambda image: image.filter(ImageFilter.EMBOSS)),
+            standard(),
+        ]
     )
     assert offloaded(ImageFolder(folder, recipe)).offloaded == STANDARD
 
@@ -275,7 +282,7 @@ def in_place(image):
 
 
 TOUCHES = {
-    "arithmetic": lambda image: 2 * image + 1,
+    "mean": lambda image: image - image.mean(),
     "numpy": lambda image: image.numpy() + np.asarray(image),
     "dlpack": lambda image: np.from_dlpack(image).copy(),
     "list": lambda image: torch.tensor(image.tolist()),
@@ -283,10 +290,9 @@ TOUCHES = {
     "in place": in_place,
     "cat": lambda image: torch.cat([image, image]),
     "stack elsewhere": lambda image: torch.stack([image, image], 1),
-    "stacked views": lambda image: torch.stack([image, image]),
-    "wrapped": lambda image: tv_tensors.Image(image).as_subclass(torch.Tensor),
-    "functional": lambda image: v2.functional.resize(v2.functional.horizontal_flip(image), [5, 5]) + 0,
-    "transform": lambda image: v2.RandomRotation(20)(image) + 0,
+    "type": lambda image: type(image)(image).sin(),
+    "kernel": lambda image: v2.functional.resize_image(image, [5, 5]),
+    "transform": lambda image: v2.GaussianNoise()(image),
 }
 
 
@@ -295,7 +301,7 @@ TOUCHES = {
 def test_code_that_touches_a_deferred_image_gets_the_stock_pixels(touch, last):
     recipe = v2.Compose([v2.RandomResizedCrop(8), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), last])
     dataset = Pictures(lambda image: (TOUCHES[touch](recipe(image)), recipe(image)))
-    held_back(dataset, "reads the pixels after the transform")
+    held_back(dataset, r"at .*test_offload.py:\d+ reads the pixels; do it on whole batches in batch_transform=")
 
 
 def test_shape_and_dtype_cost_nothing():
@@ -327,7 +333,7 @@ def test_a_batch_may_mix_deferred_and_computed_images(odd, device):
     [
         (v1.Compose([v1.Pad(-2), v1.CenterCrop(9)]), "negative"),
         (v1.Compose([v1.CenterCrop(9), v1.Pad(12, padding_mode="reflect")]), "mirrors more"),
-        (v1.Compose([v1.CenterCrop(9), v1.AugMix()]), "AugMix is not a transform that the device knows"),
+        (v1.Compose([v1.CenterCrop(9), v1.AugMix()]), "AugMix has no GPU version for this input; put it first"),
     ],
 )
 def test_what_no_kernel_does_stays_on_the_cpu_with_its_reason(step, reason):
@@ -336,12 +342,12 @@ def test_what_no_kernel_does_stays_on_the_cpu_with_its_reason(step, reason):
 
 def test_offload_true_says_why_nothing_can_move():
     refused(
-        Pictures(v1.Compose([v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ColorJitter(0.4)])),
+        Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor(), v1.Normalize(MEAN, STD), v1.ColorJitter(0.4)])),
         "ColorJitter works on pixels that are neither",
     )
     refused(Pictures(v1.Compose([v1.ToTensor(), v1.Resize((9, 9), antialias=False)])), "antialias off")
     refused(Pictures(v1.Compose([v1.CenterCrop(9), v1.ToTensor()]), mode="RGBA"), "mode RGBA")
-    refused(TensorDataset(torch.ones(4)), "no torchvision Compose")
+    refused(TensorDataset(torch.ones(4)), "no image goes through")
 
 
 def test_a_wrong_argument_raises_torchvisions_own_error():
@@ -358,7 +364,7 @@ class WithMask(Pictures):
 
 def test_masks_stay_aligned():
     recipe = v2.Compose([v2.RandomCrop(20), v2.RandomHorizontalFlip(), v2.ToImage()])
-    refused(WithMask(recipe), "masks, boxes")
+    assert "RandomCrop" in offloaded(WithMask(recipe)).offloaded
     for images, masks in CudaPrefetcher(DataLoader(WithMask(), 4), "cpu", augment=recipe):
         assert torch.equal(images[:, 0], masks)
     with pytest.raises(TypeError, match=r"only torchvision.transforms.v2"):
@@ -382,10 +388,14 @@ def test_torchvision_is_hooked_only_in_the_fetching_thread_and_only_meanwhile():
         thread.join()
         return recipe(image)
 
-    before = v1.Compose.__call__, dict(vars(recipe))
+    def hooked():
+        functions = v1.Compose.__call__, Image.Image.resize, v1.functional.to_tensor
+        return [function.__code__ for function in functions], dict(vars(recipe)), "data" in vars(torch.Tensor)
+
+    before = hooked()
     for _ in CudaPrefetcher(DataLoader(Pictures(with_a_thread), 4), "cpu", offload=True):
-        assert (v1.Compose.__call__, vars(recipe)) == before
-    assert set(seen) == {torch.Tensor}
+        assert hooked() == before
+    assert [kind is torch.Tensor for kind in seen] == [True] * 8
 
 
 @pytest.mark.parametrize("source", ["files", "pil", "tensors", "front", "collated", "lists"])

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-import torch
 
 from ..monitor.stats import BatchStats
 from .cache.batches import CachedBatches
 from .cache.reader import Cached
 from .decode.files import Files
+from .record import hooks
+from .record.active import state
 from .record.augment import Augment
-from .record.hook import Hooked
-from .record.recorder import Recorder
+from .record.recorder import Recorder, Stack
 from .setup import ImageSetup
 
-# Stacks real tensors for default_collate, or gives None to leave them to torch.
-Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
+__all__ = ["ImageLoading", "Stack"]
 
 
 class ImageLoading:
@@ -26,8 +24,9 @@ class ImageLoading:
         options = setup.options
         self._setup = setup
         self._augment = None if options.augment is None else Augment(options.augment)
-        self._recorder = Recorder(off=setup.no_offload, keep_pil=self._augment is not None)
-        self._files = Files(self._recorder, lazy=setup.records)
+        may_rest = self._augment is None and setup.cache is None and options.offload is not True
+        self._recorder = Recorder(off=setup.no_offload, exact=getattr(setup, "exact", False), may_rest=may_rest)
+        self._files = self._recorder.files = Files(self._recorder, lazy=setup.records)
         self._whole_batches: CachedBatches | None = None
 
     def through_cache(self, dataset: Any) -> Any:
@@ -44,10 +43,18 @@ class ImageLoading:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
         return self._whole_batches and self._whole_batches.make(indices, stats)
 
-    def recording(self, stats: BatchStats, stack: Stack) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def recording(self, stats: BatchStats, stack: Stack) -> Iterator[None]:
         """The hooks are in place, for this thread, while one batch is read and collated."""
-        self._recorder.stats = stats
-        return Hooked(self._recorder, self._files.open, stack)
+        recorder, outer = self._recorder, state.recorder
+        recorder.start_batch(stats)
+        records = self._setup.records and not recorder.rests
+        with hooks.WATCHING, hooks.RECORDING if records else contextlib.nullcontext():
+            recorder.stack, recorder.is_reading, state.recorder = stack, True, recorder
+            try:
+                yield
+            finally:
+                recorder.is_reading, state.recorder = False, outer
 
     def end_sample(self) -> None:
         self._recorder.end_sample()

@@ -28,16 +28,6 @@ class ImageWork(NamedTuple):
     uploads: list[Any]
 
 
-def _recorded_tensor(tensor: Any) -> RecordedTensor | None:
-    if hasattr(type(tensor), "recorded_tensor"):
-        return tensor.recorded_tensor()
-    if type(tensor).__name__ != "DeferredBatch" or tensor.value is not None:
-        return None
-    mixes = tuple(mix for _, mix in tensor.mixes)
-    rows = tensor.compile or tensor.rows
-    return RecordedTensor(tuple(tensor.shape), tensor.dtype, rows, mixes, names=tuple(mix[0] for mix in mixes))
-
-
 def pack_images(
     tensors: list[torch.Tensor], slot: Slot, stats: BatchStats, setup: ImageSetup
 ) -> tuple[list[torch.Tensor | Output], ImageWork | None]:
@@ -46,7 +36,7 @@ def pack_images(
     waiting: dict[int, RecordedTensor] = {}
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, Deferred):
-            recorded = _recorded_tensor(tensor)
+            recorded = tensor.recorded_tensor()
             if recorded is None:
                 leaves[at] = tensor.compute()
             else:

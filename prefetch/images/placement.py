@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..monitor.stats import DEVICE, HELD, BatchStats, Placement
-from .decode.files import has_window_decoder
+from .decode.jpeg import has_window_decoder
 
 Transforms = dict[str, set[Placement]]
 
@@ -30,17 +30,12 @@ def held_back(transforms: Transforms) -> str:
 
 
 def why_nothing_moves(dataset: Any, transforms: Transforms) -> str:
-    known = held_back(transforms) or "; ".join(why for placed in transforms.values() for _, why in placed if why)
-    if known:
-        return known
-    while hasattr(dataset, "dataset"):
-        dataset = dataset.dataset
-    packages = {type(value).__module__.partition(".")[0] for value in getattr(dataset, "__dict__", {}).values()}
-    if "albumentations" in packages:
-        return "albumentations runs only on the CPU; use the same transforms from torchvision.transforms.v2"
+    whys = dict.fromkeys(why for placed in transforms.values() for _, why in sorted(placed) if why)
     return (
-        "the dataset calls no torchvision Compose; put its transforms in one, or have it return uint8 images "
-        "and give them as augment="
+        held_back(transforms)
+        or "; ".join(whys)
+        or "no image goes through Pillow or torchvision on its way to a tensor; transform the images with those, "
+        "or have the dataset return uint8 images and give the transforms as augment="
     )
 
 

@@ -8,7 +8,6 @@ library calls that they stand for, which give the stock result if code on the CP
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from torchvision import tv_tensors
 from .levels import RAW, Levels
 from .mixes import mix
 from .pixels import Pixels, Placed, Window, snapshot
+from .record.active import Suspended
 from .sink import Sink
 from .view import VALUE, View
 
@@ -59,25 +59,10 @@ class Call(NamedTuple):
         return self.function(image, *self.args, **self.kwargs)
 
 
-class _Thread(threading.local):
-    replaying = False
-
-
-_thread = _Thread()
-
-
-def is_replaying() -> bool:
-    """Whether this thread is making a stock result, which no hook may record again."""
-    return _thread.replaying
-
-
 def stock(function: Callable[[], Any]) -> Any:
     """The function's result, made with no recording."""
-    outer, _thread.replaying = _thread.replaying, True
-    try:
+    with Suspended():
         return function()
-    finally:
-        _thread.replaying = outer
 
 
 class RecordedImage(NamedTuple):

@@ -14,8 +14,8 @@ from torchvision import datasets
 from ...datasets.known import inherits
 from ...monitor.stats import DEVICE, BatchStats
 from ..pixels import CACHE, PACKED, Placed, Sink
-from ..record.stand_ins import compiled_batch, recorded_of
-from ..recorded import PIL, Bulk, RecordedImage
+from ..record.stand_ins import deferred, recorded_of
+from ..recorded import PIL, Bulk, RecordedImage, RecordedTensor
 from ..view import Axis, View
 from . import bulk
 from . import index as column
@@ -76,10 +76,12 @@ class CachedBatches:
             stats.place(name, DEVICE)
         shape = (len(keys), example.channels, example.height, example.width)
         return [
-            compiled_batch(
-                shape,
-                example.levels.dtype,
-                Bulk(example.levels, functools.partial(self._compile, example, view, entries)),
+            deferred(
+                RecordedTensor(
+                    shape,
+                    example.levels.dtype,
+                    Bulk(example.levels, functools.partial(self._compile, example, view, entries)),
+                )
             ),
             targets,
         ]

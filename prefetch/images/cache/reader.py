@@ -62,13 +62,10 @@ class _Whole(Pixels):
     def read(self, window: Window) -> np.ndarray:
         return window.of(self._pixels())
 
-    def open(self, window: Window) -> Image.Image:
-        image = super().open(self.whole)
-        if self._orientation > 1:
-            exif = Image.Exif()
-            exif[ExifTags.Base.Orientation] = self._orientation
-            image.info["exif"] = exif.tobytes()
-        return image
+    def info(self) -> dict[str, bytes]:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = self._orientation
+        return {"exif": exif.tobytes()} if self._orientation > 1 else {}
 
 
 class _OnDevice(_Whole):
@@ -116,12 +113,13 @@ class Cached:
         else:
             target = int(dataset.targets[index]) if isinstance(dataset, datasets.MNIST) else dataset.targets[index]
             tag = 0
-        image: Any = lazy_image(self._source(dataset, index, tag))
+        source = self._source(dataset, index, tag)
+        image: Any = lazy_image(source, source.info)
         if dataset.transform is not None:
             image = dataset.transform(image)
         return image, target if dataset.target_transform is None else dataset.target_transform(target)
 
-    def _source(self, dataset: Any, index: int, tag: int) -> Pixels:
+    def _source(self, dataset: Any, index: int, tag: int) -> _Whole:
         cache, key = self.index, self._first_keys[id(dataset)] + index
         if key >= len(cache.entries) - 1:
             raise ValueError("the dataset has grown since its cache was made; call close() to start a new one")

@@ -1,104 +1,88 @@
-"""Opens the files of torchvision's default image loader, and decodes as little of them as it can."""
+"""Catches the opening of image files, and leaves a plain JPEG undecoded until its pixels are needed.
+
+The file's bytes are read when the stock code would read them, so it may be closed or deleted afterwards. Any file
+whose decoding could fail is decoded then too, so that errors are raised where they always were.
+"""
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
+import functools
 import io
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from PIL import Image
+import torch
+from PIL import Image, ImageFile, JpegImagePlugin
+from torchvision.io import ImageReadMode
 
-from ..pixels import PACKED, Pixels, Placed, Sink, Window, from_pil, interleaved
+from .._private import can_defer_pillow
+from ..pixels import Pixels
+from ..record.active import Suspended
+from ..record.functionals import as_tensor
+from ..record.pillow_images import Info, PixelAccess, handle_of, lazy_image, load_lazily, whole
 from ..record.recorder import Recorder
-from ..record.stand_ins import LazyImage
-from ..recorded import PIL, RecordedImage
+from . import jpeg
+from .jpeg import has_window_decoder
 
-_jpeg: Any = importlib.import_module("prefetch._jpeg") if importlib.util.find_spec("prefetch._jpeg") else None
+__all__ = ["has_window_decoder", "lazy_image"]
+
+Original = Callable[..., Any]
 
 # A larger file is left to Pillow, which can refuse it by its header without reading it all.
 _READ_AT_ONCE = 64 << 20
 
 
-def has_window_decoder() -> bool:
-    return _jpeg is not None
-
-
-def _pillow(file: Any, recorder: Recorder) -> Image.Image:
-    started = time.perf_counter()
-    image = Image.open(file).convert("RGB")
-    recorder.stats.decode += time.perf_counter() - started
-    recorder.stats.decoders.add("pillow")
-    return image
-
-
-class Jpeg(Pixels):
-    """A plain JPEG, whose decoding cannot fail any more."""
-
-    channels = 3
-
-    def __init__(self, data: bytes, height: int, width: int, recorder: Recorder) -> None:
-        self.data, self.height, self.width = data, height, width
-        self.recorder = recorder
-
-    def _decode(self, window: Window, out: np.ndarray) -> None:
-        stats, started = self.recorder.stats, time.perf_counter()
-        if _jpeg.decode(self.data, window.top, window.left, out):
-            stats.decode += time.perf_counter() - started
-            stats.decoders.add("libjpeg-turbo")
-        else:  # Damaged within the scan. What that looks like is Pillow's to say.
-            out[:] = from_pil(_pillow(io.BytesIO(self.data), self.recorder), window)
-
-    def read(self, window: Window) -> np.ndarray:
-        out = np.empty((window.height, window.width, 3), np.uint8)
-        self._decode(window, out)
-        return out
-
-    def place(self, window: Window, sink: Sink) -> Placed:
-        offset, memory = sink.allocate(window.height * window.width * 3)
-        self._decode(window, memory.reshape(window.height, window.width, 3))
-        return interleaved(PACKED, offset, window, 3)
-
-    def open(self, window: Window) -> Image.Image:
-        return _pillow(io.BytesIO(self.data), self.recorder)
-
-
-def lazy_image(source: Pixels) -> LazyImage:
-    return LazyImage(RecordedImage.of(source, PIL, source.channels, source.height, source.width))
-
-
 class Files:
+    """One loader's way from a file to its pixels."""
+
     def __init__(self, recorder: Recorder, *, lazy: bool) -> None:
         self._recorder = recorder
-        self._lazy = lazy
+        self._lazy = lazy and has_window_decoder() and can_defer_pillow()
         self._failure: tuple[Exception, str] | None = None
+        self.are_read_again = False  # Whether the dataset has computed several views of one file.
 
-    def open(self, path: Any) -> Image.Image:
-        """What torchvision's pil_loader gives or raises."""
-        return self.open_now(path) if not self._lazy or _jpeg is None else self._open(path, lazy=True)
+    @property
+    def is_lazy(self) -> bool:
+        return self._lazy and not self._recorder.rests
+
+    def pixels_of(self, data: bytes, channels: int | None = None) -> Pixels | None:
+        """For a plain JPEG, with the file's own number of channels unless three are asked for."""
+        size = jpeg.size_if_plain(data)
+        if size is None:
+            return None
+        return jpeg.Jpeg(data, *size, channels or jpeg.channels_of(data), self._recorder)
 
     def open_now(self, path: Any) -> Image.Image:
-        return self._open(path, lazy=False)
+        """What torchvision's pil_loader gives or raises."""
+        with Suspended():
+            return self.open(path, lazy=False)
 
-    def _open(self, path: Any, *, lazy: bool) -> Image.Image:
-        started = time.perf_counter()
+    def open(self, path: Any, *, lazy: bool) -> Image.Image:
+        stats, started = self._recorder.stats, time.perf_counter()
         try:
             with open(path, "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size > _READ_AT_ONCE:
-                    return _pillow(io.BufferedReader(file), self._recorder)
+                    return self._by_pillow(io.BufferedReader(file))
                 data = file.readall()
-            self._recorder.stats.read += time.perf_counter() - started
-            size = _jpeg.probe(data) if lazy else None
-            if size is None or size[0] * size[1] > (Image.MAX_IMAGE_PIXELS or float("inf")):
-                return _pillow(_Named(data, path), self._recorder)
-            return lazy_image(Jpeg(data, size[0], size[1], self._recorder))
+            stats.read += time.perf_counter() - started
+            source = self.pixels_of(data, 3) if lazy else None
+            if source is None or source.height * source.width > (Image.MAX_IMAGE_PIXELS or float("inf")):
+                return self._by_pillow(_Named(data, path))
+            return lazy_image(source, functools.partial(_info_of, data))
         except Exception as error:
-            # It goes on as it is, for the dataset's own `except`. The fetcher renames what gets out.
+            # It goes on as it is, for the dataset's own `except`. The reader renames what gets out.
             self._failure = (error, os.fsdecode(path))
             raise
+
+    def _by_pillow(self, file: Any) -> Image.Image:
+        stats, started = self._recorder.stats, time.perf_counter()
+        with Suspended():
+            image = Image.open(file).convert("RGB")
+        stats.decode += time.perf_counter() - started
+        stats.decoders.add("pillow")
+        return image
 
     def path_of(self, error: BaseException) -> str | None:
         failure, self._failure = self._failure, None
@@ -114,3 +98,83 @@ class _Named(io.BytesIO):
 
     def __repr__(self) -> str:
         return repr(os.fsdecode(self._path))
+
+
+def _info_of(data: bytes) -> Info:
+    return Image.open(io.BytesIO(data)).info
+
+
+def pil_loader(recorder: Recorder, original: Original, /, path: Any) -> Image.Image:
+    """Most callers never look at the metadata, so this way does not even parse it."""
+    return recorder.files.open(path, lazy=recorder.files.is_lazy)
+
+
+def open_image(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    stats, started = recorder.stats, time.perf_counter()
+    with Suspended():
+        image = original(*args, **kwargs)
+    stats.read += time.perf_counter() - started
+    return image
+
+
+def _contents(file: Any) -> bytes | None:
+    if type(file) is io.BytesIO:
+        return file.getvalue()
+    if not isinstance(file, io.IOBase) or not file.seekable():
+        return None
+    if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and file.seek(0, 2) > _READ_AT_ONCE:
+        return None
+    file.seek(0)
+    return file.read() if isinstance(file, io.BufferedReader) else file.read(_READ_AT_ONCE)
+
+
+def _source_of(recorder: Recorder, image: ImageFile.ImageFile) -> Pixels | None:
+    # After draft(), Pillow decodes at another scale or in another mode.
+    if type(image) is not JpegImagePlugin.JpegImageFile or image.decoderconfig or image.mode not in ("RGB", "L"):
+        return None
+    stats, started = recorder.stats, time.perf_counter()
+    data = _contents(image.fp)
+    stats.read += time.perf_counter() - started
+    source = None if data is None else recorder.files.pixels_of(data, len(image.mode))
+    return source if source is not None and (source.width, source.height) == image.size else None
+
+
+def load(recorder: Recorder, original: Original, image: ImageFile.ImageFile) -> Any:
+    if not getattr(image, "tile", None):
+        return original(image) if handle_of(image) is None else PixelAccess(image)
+    source = _source_of(recorder, image) if recorder.files.is_lazy else None
+    if source is not None:
+        load_lazily(image, source)
+        return PixelAccess(image)
+    stats, started = recorder.stats, time.perf_counter()
+    with Suspended():
+        access = original(image)
+    stats.decode += time.perf_counter() - started
+    stats.decoders.add("pillow")
+    return access
+
+
+@functools.cache
+def _decodes_as_pillow_does(decode: Original) -> bool:
+    """torchvision may have been built with another JPEG library."""
+    file = io.BytesIO()
+    with Suspended():
+        Image.frombytes("RGB", (24, 24), bytes(n * n % 251 for n in range(24 * 24 * 3))).save(file, "JPEG")
+        theirs = decode(torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), ImageReadMode.RGB.value, False)
+        return theirs.permute(1, 2, 0).numpy().tobytes() == Image.open(file).tobytes()
+
+
+def decode_image(recorder: Recorder, original: Original, /, data: Any, mode: int, turns: bool = False) -> Any:
+    """The operator behind torchvision's decode_image, read_image and decode_jpeg."""
+    is_file = type(data) is torch.Tensor and data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu
+    is_whole = mode in (ImageReadMode.UNCHANGED.value, ImageReadMode.RGB.value)
+    if is_file and is_whole and recorder.files.is_lazy and recorder.records and _decodes_as_pillow_does(original):
+        contents = data.numpy().tobytes()
+        source = recorder.files.pixels_of(contents, 3 if mode == ImageReadMode.RGB.value else None)
+        if source is not None and (not turns or jpeg.is_surely_upright(contents)):
+            return as_tensor(recorder, whole(source))
+    stats, started = recorder.stats, time.perf_counter()
+    image = original(data, mode, turns)
+    stats.decode += time.perf_counter() - started
+    stats.decoders.add("pillow")
+    return image

@@ -31,8 +31,7 @@ def erase(
         raise Unsupported("needs a tensor; put it after ToTensor")
     if not (0 <= i <= i + h <= recorded.height and 0 <= j <= j + w <= recorded.width):
         raise Unsupported("erases outside the image")
-    # When version 1 finds no rectangle, it "erases" the whole image with itself.
-    if not (h and w) or (recorded.parent is not None and getattr(v, "recorded", None) is recorded.parent):
+    if not (h and w):
         return recorded
     values = torch.as_tensor(v, device="cpu").to(recorded.levels.dtype, copy=True)
     shape = (recorded.channels, h, w) if values.shape[-2:].numel() > 1 else (recorded.channels, 1, 1)

@@ -1,19 +1,26 @@
-"""The recorder of the fetch that this thread is running, if any."""
+"""The recorder of the batch that this thread is reading, if any."""
 
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
 
 
 class _Active(threading.local):
-    recorder: Any = None
-    load: Any = None  # path -> image, for torchvision's default image loader
-    stack: Any = None  # tensors -> tensor or None, for default_collate
+    recorder: Recorder | None = None
 
 
 state = _Active()
 
 
-def recorder() -> Any:
-    return state.recorder
+class Suspended:
+    """A context in which this thread gets the libraries' own functions."""
+
+    def __enter__(self) -> None:
+        self._recorder, state.recorder = state.recorder, None
+
+    def __exit__(self, *_: object) -> None:
+        state.recorder = self._recorder

@@ -82,11 +82,10 @@ class Augment:
         return tree_unflatten(leaves, layout)
 
     def _image(self, image: Any, recorder: Recorder) -> Any:
-        off, recorder.off = recorder.off, ""
         try:
-            return recorder.enter(self._compose, v1.Compose.__call__, (image,))
+            with recorder.always():
+                return self._compose(image)
         finally:
-            recorder.off = off
             recorder.end_sample()
 
     def _together(self, sample: Any, recorder: Recorder) -> Any:

@@ -1,215 +1,197 @@
-"""Takes an image through a Compose, recording for as long as it can.
+"""What the hooks share while one loader's batches are read.
 
-Known transforms extend a recorded image. Anything else first has the recorded image computed, by the very calls
-that the stock loader would have made, and recording starts again from its result. What reaches
-the device is therefore the longest known tail of each sample's own path.
+The user's code runs as it is. A hooked operation on an image returns a stand-in whose recorded image is one call
+longer. Anything else has the pixels computed then and there, and recording starts again from its result. What
+reaches the device is therefore the longest recorded tail of each sample's own path.
 """
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL import Image
-from torchvision import tv_tensors
 
-from ..._torch_private import tree_flatten, tree_unflatten
-from ...monitor.stats import CPU, HELD, BatchStats
-from ..pixels import Pixels, snapshot
-from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage, trimmed
-from . import known
-from .stand_ins import LazyImage, recorded_of, stand_in
+from ...monitor.stats import CPU, DEVICE, HELD, BatchStats
+from ..recorded import Call, RecordedImage, Unsupported, trimmed
+from . import callers
+from .active import Suspended, state
 
-_TRAVELS_WITH_OTHERS = (
-    "masks, boxes, keypoints or other tensors travel with the image and must stay aligned with it; "
-    "there is no edit for that yet"
-)
+if TYPE_CHECKING:
+    from ..decode.files import Files
 
+Lowering = Callable[..., RecordedImage]
+Names = tuple[str, ...]
+# Stacks real tensors for default_collate, or gives None to leave them to torch.
+Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 
-def is_image(value: Any) -> bool:
-    """Whether a recorded image can start from this."""
-    if isinstance(value, Image.Image):
-        return value.mode in ("RGB", "L") and min(value.size) > 0
-    return (
-        type(value) in (torch.Tensor, tv_tensors.Image)
-        and value.dtype == torch.uint8
-        and value.ndim == 3
-        and value.shape[0] in (1, 3)
-        and value.numel() > 0
-        and value.device.type == "cpu"
-    )
+# Recording that gains nothing costs time, so it stops after this many such samples in a row. Every
+# so many batches it is tried again, since a dataset may change its transforms.
+_FRUITLESS_SAMPLES = 256
+_BATCHES_BETWEEN_TRIES = 64
+_WORTH_TRIMMING = 1 << 16  # Bytes.
 
 
-def _why_not_an_image(value: Any) -> str:
-    if isinstance(value, Image.Image):
-        return f'the image has mode {value.mode}; call .convert("RGB") on it first'
-    if isinstance(value, np.ndarray):
-        return "the image is a NumPy array; put ToPILImage first"
-    if isinstance(value, torch.Tensor):
-        return f"its input is a {value.dtype} tensor of {value.ndim} dimensions; give it a PIL or uint8 image"
-    return f"its input is a {type(value).__name__}; give it a PIL or uint8 image"
+class Handle:
+    """What a stand-in stands for just now. A change in place gives it another recorded value."""
 
+    names: Names = ()  # Of the transforms that it has been through.
+    used_in: object = None  # The batch in which an operation last took it.
 
-def _same_pixels(one: Pixels, other: Pixels) -> bool:
-    return np.array_equal(one.read(one.whole), other.read(other.whole))
+    def images(self) -> list[RecordedImage]:
+        raise NotImplementedError
+
+    def hold(self, images: Iterator[RecordedImage]) -> None:
+        """Take equal values in place of images()."""
+        raise NotImplementedError
 
 
 class Recorder:
-    def __init__(self, *, off: str, keep_pil: bool) -> None:
-        """`off` is why nothing is to be recorded, or "". With `keep_pil`, `augment=` follows."""
+    files: Files
+    stack: Stack
+
+    def __init__(self, *, off: str, exact: bool, may_rest: bool) -> None:
+        """`off` is why nothing is to be recorded, or "". With `exact`, the batch is finished on the CPU."""
         self.stats = BatchStats()
         self.off = off
-        self._keep_pil = keep_pil
-        self._depth = 0
-        self._pending: list[str] = []  # The transforms in the recorded image that is being recorded.
-        self._blame = ""  # Why the last recorded image was given up.
-        self._copies: dict[int, Pixels] = {}  # Of this sample's images, by their id.
-        self._finished: list[Any] = []
+        self.exact = exact
+        self.records = not off
+        self.rests = False
+        self.is_reading = False  # As opposed to packing what was read.
+        self.step: Any = None  # The transform that a Compose is running, unless it only holds others.
+        self.composes = 0  # How many have been entered so far.
+        self.depth = 0  # How many are running.
+        self.cause = ""  # Why this sample's pixels were last computed.
+        self.unplaced: Names = ()  # Transforms that have left a real image's pixels alone.
+        self.at_sample_end: list[Callable[[], None]] = []
+        self._may_rest = may_rest
+        self._batch = object()
+        self._fruitless = self._rested = 0
+        self._holding: list[weakref.ref[Handle]] = []
 
-    def enter(self, transform: Any, original: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        """A hooked call: `original(transform, *inputs)`, recorded."""
-        stats = self.stats
-        started, itemised = time.perf_counter(), stats.itemised()
-        self._depth += 1
-        try:
-            if self.off:
-                return self._leave_on_cpu(transform, original, inputs, CPU, self.off)
-            if len(inputs) == 1 and isinstance(inputs[0], (Image.Image, torch.Tensor, np.ndarray)):
-                return self._record(transform, inputs[0])
-            return self._record_among_others(transform, original, inputs)
-        finally:
-            self._depth -= 1
-            if self._depth == 0:
-                self._pending.clear()
-                self._blame = ""
-                stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
-
-    def _leave_on_cpu(
-        self, transform: Any, original: Callable[..., Any], inputs: tuple[Any, ...], where: str, reason: str
-    ) -> Any:
-        for child in getattr(transform, "transforms", [transform]):
-            self.stats.place(_name(child), where, reason)
-        off, self.off = self.off, reason
-        try:
-            return original(transform, *inputs)
-        finally:
-            self.off = off
-
-    def _record_among_others(self, transform: Any, original: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-        """Version 2 takes whole samples, such as (image, label)."""
-        leaves, layout = tree_flatten(inputs if len(inputs) > 1 else inputs[0])
-        arrays = [at for at, leaf in enumerate(leaves) if isinstance(leaf, (Image.Image, torch.Tensor, np.ndarray))]
-        if not arrays and len(inputs) == 1:  # A path, say, which the first transform opens.
-            return self._record(transform, inputs[0])
-        if len(arrays) != 1:
-            return self._leave_on_cpu(transform, original, inputs, HELD, _TRAVELS_WITH_OTHERS)
-        if not isinstance(transform, torch.nn.Module) or not known.is_wholly_known(transform):
-            reason = "a transform that the device does not know takes the whole sample; pass the image alone"
-            return self._leave_on_cpu(transform, original, inputs, HELD, reason)
-        leaves[arrays[0]] = self._record(transform, leaves[arrays[0]])
-        return tree_unflatten(leaves, layout)
-
-    def _record(self, transform: Any, image: Any) -> Any:
-        if hasattr(transform, "transforms"):
-            image = known.compose(transform, image)
-        else:
-            image = self._drive(transform, known.driver_of_hooked(transform), image)
-        recorded = recorded_of(image)
-        if recorded is None:
-            self._flush(self._blame)
-            return image
-        if recorded.form == PIL and recorded.calls and not self._keep_pil:
-            if self._depth > 1:
-                return self._compute(image, "its Compose is called by other code and ends in a PIL image")
-            return self._compute(image, "the Compose ends in a PIL image; end it with ToTensor")
-        return self._finish(recorded)
-
-    def run(self, transform: Any, image: Any) -> Any:
-        """`transform(image)`, recorded if it can be."""
-        driver = known.driver_of(transform)
-        if not isinstance(driver, str):
-            if not known.is_container(driver):
-                return self._drive(transform, driver, image)
-            if driver is not known.compose:
-                self._note(_name(transform))
-            return driver(transform, image)
-        name = _name(transform)
-        self.stats.transforms.setdefault(name, set())
-        self._blame = f"{name} {driver}"
-        result = transform(self._compute(image, self._blame))
-        # A preset class that only passes the image to a Compose of its own did no work itself.
-        if not any(recorded_of(part) for part in (result if isinstance(result, (list, tuple)) else [result])):
-            self.stats.place(name, CPU, f"{name} {driver}")
-        return result
-
-    def _note(self, name: str) -> None:
-        self._pending.append(name)
-        if name not in self.stats.transforms:
-            self.stats.transforms[name] = set()
-
-    def _drive(self, transform: Any, driver: known.Driver, image: Any) -> Any:
-        self._note(_name(transform))
-        if recorded_of(image) is None:
-            if isinstance(image, torch.Tensor) and hasattr(image, "compute"):
-                image = image.compute()
-            if not is_image(image):
-                self._flush(self._blame or _why_not_an_image(image))
-                return driver(transform, image)
-            image = self._start(image)
-        result = driver(transform, image)
-        if self._pending and recorded_of(result) is None:
-            self._blame = f"{_name(transform)} reads the pixels itself; move it first"
-            self._flush(self._blame)
-        return result
-
-    def give_up(self, image: Any, reason: str) -> Any:
-        """The real image, since the transform that is running cannot be recorded."""
-        if self._pending:
-            self._blame = f"{self._pending[-1]} {reason}"
-        return self._compute(image, self._blame)
-
-    def _compute(self, image: Any, reason: str) -> Any:
-        recorded = recorded_of(image)
-        if recorded is not None:
-            self._pending += recorded.names
-        self._flush(reason)
-        if recorded is None or (
-            type(image) is LazyImage and not recorded.calls and isinstance(recorded.origin, Pixels)
-        ):
-            return image
-        return recorded.replay()
-
-    def _flush(self, reason: str) -> None:
-        for name in self._pending:
-            self.stats.place(name, HELD, reason)
-        self._pending.clear()
-
-    def _finish(self, recorded: RecordedImage) -> Any:
-        image = stand_in(recorded._replace(names=(*recorded.names, *self._pending)), self.stats)
-        self._pending.clear()
-        self._finished.append(image)
-        return image
-
-    def _start(self, value: Any) -> Any:
-        # Several views of one image share a copy, unless the image changed between them.
-        source, earlier = snapshot(value), self._copies.get(id(value))
-        if earlier is not None and _same_pixels(earlier, source):
-            source = earlier
-        self._copies[id(value)] = source
-        form = PIL if isinstance(value, Image.Image) else TENSOR if type(value) is torch.Tensor else TV_IMAGE
-        return stand_in(RecordedImage.of(source, form, source.channels, source.height, source.width))
+    def start_batch(self, stats: BatchStats) -> None:
+        last, self.stats, self._batch = self.stats, stats, object()
+        if self._may_rest:
+            moved = any((DEVICE, "") in placed for placed in last.transforms.values())
+            self._may_rest = not moved and last.decoders <= {"pillow"}
+            self._fruitless += last.samples
+        self._rested += self._fruitless >= _FRUITLESS_SAMPLES
+        self.rests = self._may_rest and self._rested % _BATCHES_BETWEEN_TRIES != 0
+        self.records = not self.off and not self.rests
 
     def end_sample(self) -> None:
-        """Let go of pixels that no view reads, so that a batch of large photos stays small."""
-        images = [image for image in self._finished if recorded_of(image) is not None]
-        for image, recorded in zip(images, trimmed([image.recorded for image in images])):
-            image.recorded = recorded
-        self._finished.clear()
-        self._copies.clear()
+        """Let go of pixels that nothing reads any more, so that a batch of large photos stays small."""
+        self.cause, self.unplaced = "", ()
+        while self.at_sample_end:
+            self.at_sample_end.pop()()
+        if self._holding:
+            handles = [handle for reference in self._holding if (handle := reference()) is not None]
+            self._holding.clear()
+            with Suspended():
+                images = iter(trimmed([image for handle in handles for image in handle.images()]))
+            for handle in handles:
+                handle.hold(images)
+
+    def watch(self, handle: Handle, image: RecordedImage) -> None:
+        if image.origin.held > _WORTH_TRIMMING:
+            self._holding.append(weakref.ref(handle))
+
+    def is_kept(self, handle: Handle) -> bool:
+        """Whether an earlier batch used it too. Its owner means to pay for it once, so it should be computed."""
+        kept = handle.used_in is not None and handle.used_in is not self._batch
+        handle.used_in = self._batch
+        return kept
+
+    suspended = Suspended
+
+    @contextlib.contextmanager
+    def always(self) -> Iterator[None]:
+        """Record, even if the dataset's own transforms are to stay on the CPU."""
+        before, self.off, self.records = (self.off, self.records), "", True
+        try:
+            yield
+        finally:
+            self.off, self.records = before
+
+    def lowered(self, recorded: RecordedImage, lowering: Lowering, call: Call) -> RecordedImage:
+        """The image one call further on. Raises Unsupported if the call has to be made for real."""
+        state.recorder = None
+        try:
+            return recorded.lowered(lowering, call)
+        except Unsupported:
+            raise
+        except Exception as error:
+            # If the arguments are wrong, the real function is about to say so in its own words.
+            raise Unsupported("has arguments that the GPU version does not take") from error
+        finally:
+            state.recorder = self
+
+    def named(self, names: Names, operation: str) -> Names:
+        """These names and that of the transform that is running, or else of the operation."""
+        transform = self.step if self.step is not None else callers.running_transform()
+        name = operation if transform is None else name_of(transform)
+        if name in names:
+            return names
+        if name not in self.stats.transforms:
+            self.stats.transforms[name] = set()
+        return (*names, name)
+
+    def take_unplaced(self) -> Names:
+        names, self.unplaced = self.unplaced, ()
+        return names
+
+    def hold_back(self, names: Names, cause: str) -> None:
+        """Note that these transforms ran on the CPU, though they could have moved."""
+        self.cause = cause
+        for name in names:
+            self.stats.place(name, CPU if self.exact else HELD, cause)
+
+    def refuse(self, names: Names, operation: str, error: Unsupported) -> None:
+        """Note that the running operation cannot be recorded, and so holds back the transforms before it."""
+        transform = self.step if self.step is not None else callers.running_transform()
+        name = operation if transform is None else name_of(transform)
+        if is_torchvisions(transform):
+            self.hold_back((*names, name), f"{name} {error}")
+        else:
+            self.hold_back(names, f"{callers.users_call(operation)} {error}")
+            self.stats.place(name, CPU, self.cause)
+
+    def pixels_read(self, names: Names, operation: str, *, of_tensor: bool) -> None:
+        """Note that code has asked for the pixels of an image that these transforms made."""
+        if not names or not self.records:
+            return
+        edit = "it on whole batches in batch_transform="
+        if is_torchvisions(self.step):
+            cause = f"{name_of(self.step)} has no GPU version for this input; put it first, or run {edit}"
+        else:
+            first = "" if of_tensor else "it before the other transforms, or do "
+            cause = f"{callers.users_call(operation)} reads the pixels; do {first}{edit}"
+        self.hold_back(names, cause)
 
 
-def _name(transform: Any) -> str:
-    return getattr(transform, "__name__", type(transform).__name__)
+def name_of(transform: Any) -> str:
+    name = getattr(transform, "__name__", None)
+    return name if isinstance(name, str) else type(transform).__name__
+
+
+def is_torchvisions(transform: Any) -> bool:
+    return type(transform).__module__.startswith("torchvision.") and type(transform).__name__ != "Lambda"
+
+
+_IMMUTABLE = {int, float, bool, str, type(None)}
+
+
+def frozen(value: Any) -> Any:
+    """A copy of an argument, since the caller may change it before the call is replayed."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind([item if type(item) in _IMMUTABLE else frozen(item) for item in value])
+    if kind is dict:
+        return {key: item if type(item) in _IMMUTABLE else frozen(item) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        with Suspended():
+            return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value

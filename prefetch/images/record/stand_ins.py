@@ -1,231 +1,296 @@
-"""Stand-ins for images that are not computed yet.
+"""Tensors whose values are not computed yet: an image, a mask, a clip, or a stack of those.
 
-Each knows its size and type. Code that asks for more gets the real pixels, computed then and
-there on the CPU, so a stand-in can make a loader slower but never wrong.
+A stand-in knows its shape and dtype, and records the operations in RULES. For anything else it is computed, and
+turns into the real tensor, so it can make a loader slower but never wrong.
+
+Stand-ins that would share memory as real tensors form a family. A member may be changed in place without being
+computed only if it is the last one alive. Otherwise the family is computed together, by the very calls that made
+its members, so that they share what the stock tensors would.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from PIL import Image
 from torchvision import tv_tensors
 
 from ... import _torch_private as private
-from ...monitor.stats import HELD, BatchStats
-from ..recorded import PIL, TV_IMAGE, Call, RecordedImage
+from ..recorded import Call, RecordedImage, RecordedTensor
+from . import pillow_images
+from .active import Suspended, state
+from .compute import tensor_of
+from .recorder import Handle, Names, Recorder
 
-_PIL_STATE = frozenset(vars(Image.Image()))
+# By torch function: (recorder, function, args, kwargs) -> its result, or None if it needs the pixels.
+Rule = Callable[[Recorder, Any, Sequence[Any], dict[str, Any]], Any]
+RULES: dict[Any, Rule] = {}
+
+_HANDLE = "_prefetch_handle"
+_CPU = torch.device("cpu")
+_publishing = threading.Lock()
+
 _METADATA = {
-    torch.Tensor.dim,
-    torch.Tensor.size,
-    torch.Tensor.numel,
-    torch.Tensor.is_floating_point,
-    torch.is_floating_point,
-    torch.Tensor.__len__,
+    *(getattr(torch.Tensor, name) for name in ("dim", "size", "numel", "nelement", "element_size", "__len__")),
+    *(torch.Tensor.is_floating_point, torch.is_floating_point, torch.Tensor.is_complex, torch.numel),
     *(
         getattr(torch.Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "is_nested", "requires_grad")
+        for name in (
+            *("layout", "requires_grad", "grad_fn", "is_leaf", "itemsize", "nbytes", "is_cpu", "is_cuda"),
+            *("is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
+        )
     ),
 }
 
 
-class LazyImage(Image.Image):
-    """Turns into a plain PIL image when anything but its size or mode is read."""
+class _Family(NamedTuple):
+    root: RecordedTensor
+    members: list[weakref.ref[TensorHandle]]
 
-    def __init__(self, recorded: RecordedImage) -> None:
-        self.recorded = recorded
-        self._mode = "RGB" if recorded.channels == 3 else "L"
-        self._size = (recorded.width, recorded.height)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _PIL_STATE:
-            raise AttributeError(name)
+class TensorHandle(Handle):
+    value: torch.Tensor | None = None
+    family: _Family | None = None
+    path: tuple[Call, ...] = ()  # From the family's root to this member.
+
+    def __init__(self, recorded: RecordedTensor, names: Names) -> None:
+        self.recorded, self.names = recorded, names
+
+    def images(self) -> list[RecordedImage]:
+        return [row for row in self.recorded.rows if isinstance(row, RecordedImage)]
+
+    def hold(self, images: Iterator[RecordedImage]) -> None:
+        self.leave_family()
+        rows = [next(images) if isinstance(row, RecordedImage) else row for row in self.recorded.rows]
+        self.recorded = self.recorded._replace(rows=rows)
+
+    def relatives(self) -> list[TensorHandle]:
+        """The living members of its family, itself included."""
+        if self.family is None:
+            return [self]
+        return [member for reference in self.family.members if (member := reference()) is not None]
+
+    def leave_family(self) -> bool:
+        """Succeeds if nothing else shares its memory."""
+        if len(self.relatives()) == 1:
+            self.family, self.path = None, ()
+        return self.family is None
+
+    def join(self, parent: TensorHandle, call: Call) -> None:
+        if parent.family is None:
+            parent.family = _Family(parent.recorded, [weakref.ref(parent)])
+        self.family, self.path = parent.family, (*parent.path, call)
+        self.family.members.append(weakref.ref(self))
+
+    def compute(self) -> torch.Tensor:
+        if self.value is None:
+            members, family = self.relatives(), self.family
+            with Suspended():
+                values = [tensor_of(self.recorded)] if len(members) == 1 else _values_of(family, members)
+            with _publishing:  # If two threads race, both go on with the first one's values.
+                if self.value is None:
+                    for member, value in zip(members, values):
+                        member.value = value
+        return self.value  # type: ignore[return-value]
+
+
+def _values_of(family: Any, members: list[TensorHandle]) -> list[torch.Tensor]:
+    root, made, values = tensor_of(family.root), dict[int, torch.Tensor](), []
+    for member in members:
+        value = root
+        for call in member.path:
+            if id(call) not in made:
+                made[id(call)] = call(value)
+            value = made[id(call)]
+        values.append(value)
+    return values
+
+
+class _LikeTheRealClass(type(torch.Tensor)):  # type: ignore[misc]
+    """torchvision looks `fill=` and `dtype=` up by an input's exact class, and so may the user's code."""
+
+    def __hash__(cls) -> int:
+        return hash(cls.__bases__[-1])
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__bases__[-1]
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[-1](*(real(value, "a constructor") for value in args), **kwargs)
+
+
+def _known(name: str, of_recorded: Callable[[RecordedTensor], Any]) -> property:
+    """Quicker than the way through __torch_function__, which torchvision's classes would skip."""
+
+    def get(self: Deferred) -> Any:
+        handle = self.__dict__.get(_HANDLE)
+        if handle is not None and handle.value is None:
+            return of_recorded(handle.recorded)
         return getattr(self.compute(), name)
 
-    def compute(self) -> Image.Image:
-        real = self.recorded.replay()
-        if id(real) == id(self.recorded.origin):  # The user's own image.
-            real = real.copy()
-        del self.recorded
-        self.__dict__ = {**vars(real), **vars(self)}
-        self.__class__ = Image.Image  # type: ignore[assignment]
-        return self
-
-    def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
-        if mode == self.mode and not args and not kwargs:
-            return LazyImage(self.recorded)
-        return self.compute().convert(mode, *args, **kwargs)
-
-    def __eq__(self, other: object) -> bool:
-        return self.compute() == other
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.compute().__reduce_ex__(protocol)
+    return property(get)
 
 
-class Deferred(torch.Tensor):
-    value: torch.Tensor | None = None
-    stats: BatchStats | None = None
+class Deferred(torch.Tensor, metaclass=_LikeTheRealClass):
+    shape = _known("shape", lambda recorded: torch.Size(recorded.shape))  # type: ignore[assignment]
+    ndim = _known("ndim", lambda recorded: len(recorded.shape))  # type: ignore[assignment]
+    dtype = _known("dtype", lambda recorded: recorded.dtype)  # type: ignore[assignment]
+    device = _known("device", lambda recorded: _CPU)  # type: ignore[assignment]
 
-    def recorded_images(self) -> list[RecordedImage]:
-        raise NotImplementedError
+    def recorded_tensor(self) -> RecordedTensor | None:
+        """What it stands for, or None if it has been computed."""
+        handle = handle_of(self)
+        return None if handle is None else handle.recorded._replace(names=handle.names)
 
-    def _make(self) -> torch.Tensor:
-        raise NotImplementedError
-
-    def compute(self, cause: str = "") -> torch.Tensor:
-        if self.value is None:
-            self.value = self._make()
-            if self.stats is not None and cause:
-                for name in {name for recorded in self.recorded_images() for name in recorded.names}:
-                    self.stats.place(name, HELD, cause)
-        return self.value
+    def compute(self) -> torch.Tensor:
+        return _computed(self, "")
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if args and isinstance(args[0], Deferred) and args[0].value is None:
-            if func in _METADATA:
-                with private.without_subclass_functions():
-                    return func(*args, **kwargs)
-            if func is torch.Tensor.float and args[0].dtype == torch.float32 and not kwargs:
-                return args[0]
-            if func is torch.Tensor.contiguous and not kwargs:
-                return args[0]
-        elif func is torch.stack and args and args[1:] in ((), (0,)) and kwargs in ({}, {"dim": 0}):
-            batch = stack(args[0])
-            if batch is not None:
-                return batch
-        return _call_on_pixels(func, args, kwargs)
+        if func in _METADATA and args and handle_of(args[0]) is not None:
+            with private.without_subclass_functions():
+                return func(*args, **kwargs)
+        recorder, rule = state.recorder, RULES.get(func)
+        if rule is not None and recorder is not None and args:
+            result = rule(recorder, func, args, kwargs)
+            if result is not None:
+                return None if func is torch.Tensor.__setitem__ else result
+        return _call_on_pixels(func, args, kwargs, _turned_real)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _call_on_pixels(func, args, kwargs or {})
+        return _call_on_pixels(func, args, kwargs or {}, _computed)
 
     # These three never reach __torch_function__.
     def as_subclass(self, cls: Any) -> Any:
-        return self.compute(_touched("as_subclass")).as_subclass(cls)
+        handle, kind = handle_of(self), _REAL_CLASSES.get(cls, cls)
+        if handle is None or kind not in _CLASSES:
+            return torch.Tensor.as_subclass(_turned_real(self, "as_subclass"), kind)
+        return view_of(handle, handle.recorded._replace(kind=kind), Call(torch.Tensor.as_subclass, (kind,), {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.compute(_touched("pickle")).__reduce_ex__(protocol)
+        return _turned_real(self, "pickle").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.compute(_touched("deepcopy")).clone()
+        return _turned_real(self, "deepcopy").__deepcopy__(memo)
 
 
-def _touched(name: str) -> str:
-    return (
-        f"the dataset or collate_fn reads the pixels after the transform (with {name}); "
-        "move that step into the Compose or into batch_transform="
-    )
+def _tv_class(kind: type) -> type[Deferred]:
+    # tv_tensors.wrap(pixels, like=stand_in) calls `wrap`, or as_subclass in older versions.
+    def wrap(tensor: torch.Tensor, like: Any, **kwargs: Any) -> Any:
+        return tensor.as_subclass(kind)
+
+    return _LikeTheRealClass(kind.__name__, (Deferred, kind), {"wrap": staticmethod(wrap)})
 
 
-def _call_on_pixels(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    cause = _touched(getattr(func, "__name__", str(func)))
-    args, kwargs = private.tree_map_only(Deferred, lambda tensor: tensor.compute(cause), (args, kwargs))
+_CLASSES: dict[type, type[Deferred]] = {
+    torch.Tensor: Deferred,
+    **{kind: _tv_class(kind) for kind in (tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)},
+}
+_REAL_CLASSES = {stand_in: kind for kind, stand_in in _CLASSES.items()}
+
+
+def _computed(tensor: torch.Tensor, operation: str) -> torch.Tensor:
+    handle = tensor.__dict__.get(_HANDLE)
+    if handle is None:
+        # Another thread has just turned it real, or real pixels were dressed in a stand-in's class.
+        tensor.__class__ = _REAL_CLASSES[type(tensor)]
+        return tensor
+    if handle.value is None and operation and state.recorder is not None:
+        names = tuple(name for member in handle.relatives() for name in member.names)
+        state.recorder.pixels_read(names, operation, of_tensor=True)
+    return handle.compute()
+
+
+def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
+    """The same object, as an ordinary tensor."""
+    value = _computed(tensor, operation)
+    with _publishing, private.without_subclass_functions():
+        if _HANDLE in tensor.__dict__:
+            private.swap_tensor_impl(tensor, value.detach())
+            del tensor.__dict__[_HANDLE]
+            tensor.__class__ = type(value)
+    return tensor
+
+
+def real(value: Any, operation: str = "") -> Any:
+    """Anything but a stand-in is returned as it is."""
+    return _turned_real(value, operation) if isinstance(value, Deferred) else value
+
+
+def _call_on_pixels(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], make: Callable[[torch.Tensor, str], torch.Tensor]
+) -> Any:
+    operation = getattr(func, "__name__", "")
+    if operation in ("__get__", "__set__"):
+        operation = getattr(func.__self__, "__name__", operation)
+    found = []
+
+    def pixels(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return make(tensor, operation or "a torch function")
+
+    args, kwargs = private.tree_map_only(Deferred, pixels, (args, kwargs))
+    if found:
+        return func(*args, **kwargs)
     # A stand-in inside a container that the walk above does not know is caught again at dispatch.
-    if not any(isinstance(arg, torch.Tensor) for arg in private.tree_flatten((args, kwargs))[0]):
-        with private.without_subclass_functions():
-            return func(*args, **kwargs)
-    return func(*args, **kwargs)
+    with private.without_subclass_functions():
+        return func(*args, **kwargs)
 
 
-class DeferredImage(Deferred):
-    recorded: RecordedImage | None = None
-
-    def recorded_images(self) -> list[RecordedImage]:
-        return [self.recorded] if self.recorded else []
-
-    def _make(self) -> torch.Tensor:
-        if self.recorded is not None:
-            return self.recorded.replay()
-        # tv_tensors.wrap(result, like=stand_in) dresses real pixels in the stand-in's class.
-        with private.without_subclass_functions(), private.without_subclass_dispatch():
-            return torch.Tensor.as_subclass(self, tv_tensors.Image)
+def handle_of(tensor: Any) -> TensorHandle | None:
+    """The handle of a stand-in that nobody has computed, and so nobody has changed."""
+    handle = tensor.__dict__.get(_HANDLE) if isinstance(tensor, Deferred) else None
+    return handle if handle is not None and handle.value is None else None
 
 
-class DeferredTvImage(DeferredImage, tv_tensors.Image):
-    # torchvision's own versions of these skip __torch_function__, and would miss a change in place.
-    shape = torch.Tensor.shape
-    ndim = torch.Tensor.ndim
+def lazy_handle(recorder: Recorder, tensor: Any) -> TensorHandle | None:
+    """The handle of a stand-in that should stay one."""
+    handle = handle_of(tensor)
+    if handle is not None and recorder.is_kept(handle):
+        real(tensor)
+        return None
+    return handle
 
 
-class DeferredBatch(Deferred):
-    rows: list[RecordedImage | torch.Tensor]
-    # MixUp and CutMix: what to do on the CPU, and the same for the device.
-    mixes: tuple[tuple[Call, tuple[Any, ...]], ...] = ()
-    # In place of rows, for a batch that no code of the user's will see: sink -> program.
-    compile: Any = None
-
-    def recorded_images(self) -> list[RecordedImage]:
-        return [row for row in self.rows if isinstance(row, RecordedImage)]
-
-    def _make(self) -> torch.Tensor:
-        images = torch.stack([row.replay() if isinstance(row, RecordedImage) else row for row in self.rows])
-        for call, _ in self.mixes:
-            images = call(images)
-        return images
-
-    def mixed(self, call: Call, mix: tuple[Any, ...]) -> DeferredBatch:
-        batch = _batch(self.rows, tuple(self.shape[1:]), self.dtype, self.stats)
-        batch.mixes = (*self.mixes, (call, mix))
-        return batch
+def deferred(recorded: RecordedTensor, names: Names | None = None) -> Deferred:
+    handle = TensorHandle(recorded, recorded.names if names is None else names)
+    tensor = private.tensor_without_data(_CLASSES[recorded.kind], recorded.shape, dtype=recorded.dtype, device=_CPU)
+    private.refuse_data_pointer(tensor)  # C++ code that we cannot catch then raises, and does not crash.
+    tensor.__dict__[_HANDLE] = handle
+    first = recorded.rows[0] if isinstance(recorded.rows, list) else None
+    if state.recorder is not None and isinstance(first, RecordedImage):
+        state.recorder.watch(handle, first)
+    return tensor
 
 
-def stand_in(recorded: RecordedImage, stats: BatchStats | None = None) -> Any:
-    if recorded.form == PIL:
-        return LazyImage(recorded)
-    kind = DeferredTvImage if recorded.form == TV_IMAGE else DeferredImage
-    shape = (recorded.channels, recorded.height, recorded.width)
-    image = private.tensor_without_data(kind, shape, dtype=recorded.levels.dtype, device="cpu")
-    image.recorded, image.stats = recorded, stats
-    return image
+def view_of(parent: TensorHandle, recorded: RecordedTensor, call: Call, names: Names | None = None) -> Deferred:
+    """The result of a call that may return its input's own memory."""
+    tensor = deferred(recorded, parent.names if names is None else names)
+    tensor.__dict__[_HANDLE].join(parent, call)
+    return tensor
+
+
+def stand_in(
+    recorded: RecordedImage, names: Names = (), *, shape: tuple[int, ...] | None = None, kind: type = torch.Tensor
+) -> Deferred:
+    """For one image in tensor form. `shape` may drop or add dimensions of length one."""
+    shape = shape or (recorded.channels, recorded.height, recorded.width)
+    return deferred(RecordedTensor(shape, recorded.levels.dtype, [recorded], kind=kind), (*recorded.names, *names))
 
 
 def recorded_of(image: Any) -> RecordedImage | None:
-    """The recorded image behind a stand-in that nobody has computed, and so nobody has changed."""
-    if type(image) is LazyImage or (isinstance(image, DeferredImage) and image.value is None):
-        return image.recorded
+    """The recorded image behind a stand-in for a single image, PIL or tensor."""
+    handle = handle_of(image) or pillow_images.handle_of(image)
+    if type(handle) is pillow_images.ImageHandle or (type(handle) is TensorHandle and len(image.shape) <= 3):
+        images = handle.images()
+        return images[0]._replace(names=handle.names) if len(images) == 1 else None
     return None
-
-
-def _batch(rows: list[Any], shape: tuple[int, ...], dtype: torch.dtype, stats: BatchStats | None) -> DeferredBatch:
-    batch = private.tensor_without_data(DeferredBatch, (len(rows), *shape), dtype=dtype, device="cpu")
-    batch.rows, batch.stats = rows, stats
-    return batch
-
-
-def compiled_batch(shape: tuple[int, ...], dtype: torch.dtype, compile: Any) -> DeferredBatch:
-    batch = private.tensor_without_data(DeferredBatch, shape, dtype=dtype, device="cpu")
-    batch.rows, batch.compile = [], compile
-    return batch
-
-
-def stack(images: Sequence[Any]) -> DeferredBatch | None:
-    """torch.stack without computing, or None if the images are all real or not all alike."""
-    rows: list[Any] = []
-    kinds = set()
-    stats = None
-    for image in images:
-        if not isinstance(image, torch.Tensor):
-            return None
-        recorded = recorded_of(image)
-        if recorded is None:
-            if image.requires_grad or image.device.type != "cpu":
-                return None
-            rows.append(image.as_subclass(torch.Tensor).clone())
-            kinds.add((tuple(image.shape), image.dtype))
-        else:
-            rows.append(recorded)
-            kinds.add(((recorded.channels, recorded.height, recorded.width), recorded.levels.dtype))
-            stats = image.stats  # type: ignore[attr-defined]
-    if len(kinds) != 1 or not any(isinstance(row, RecordedImage) for row in rows):
-        return None
-    return _batch(rows, *kinds.pop(), stats)

@@ -1,0 +1,51 @@
+"""Looks among the programs of tests/image_programs.py for one whose batches change when it is wrapped."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from image_programs import Program, check, programs, write_files
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    outcomes: collections.Counter[str] = collections.Counter()
+
+    @seed(arguments.seed)
+    @settings(
+        max_examples=arguments.programs,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs())
+    def search(program: Program) -> None:
+        offload = True if outcomes.total() % 2 else "auto"
+        try:
+            outcomes["the same" if check(program, root, offload=offload) else "refused by the stock loader"] += 1
+        except Exception as error:
+            outcomes["different"] += 1
+            print(f"{type(error).__name__} with offload={offload!r}: {program}", flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        root = write_files(scratch)
+        search()
+    print(dict(outcomes))
+    sys.exit(bool(outcomes["different"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Every private name of torchvision and Pillow that the package uses, so that an upgrade has one file to check.
+
+If a version lacks one, the work that needs it stays on the CPU, with a warning.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image
+
+from .._errors import warn
+
+
+@functools.cache
+def warn_of_missing(name: str) -> None:
+    warn(f"the installed version has no {name}, so the image work that needs it stays on the CPU.")
+
+
+def _function(module: str, name: str) -> Callable[..., Any]:
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        warn_of_missing(f"{module}.{name}")
+        raise NotImplementedError(f"{module} has no {name}")
+
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return missing
+
+
+resized_output_size = _function("torchvision.transforms.functional", "_compute_resized_output_size")
+inverse_affine_matrix = _function("torchvision.transforms.functional", "_get_inverse_affine_matrix")
+perspective_coefficients = _function("torchvision.transforms.functional", "_get_perspective_coeffs")
+arithmetic_keeps_tv_class = _function("torchvision.tv_tensors._torch_function_helpers", "_must_return_subclass")
+
+# Version 2's functionals and transforms all find their kernel through this function.
+KERNEL_LOOKUP = ("torchvision.transforms.v2.functional._utils", "_get_kernel")
+
+# The attribute that holds a PIL image's pixels. Pillow reads it for everything but the size, mode and metadata.
+PILLOW_PIXELS = "_im"
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name not in (PILLOW_PIXELS, "info")}
+_HAS_PILLOW_FIELDS = {PILLOW_PIXELS, "_mode", "_size"} <= vars(Image.Image()).keys()
+
+
+def can_defer_pillow() -> bool:
+    if not _HAS_PILLOW_FIELDS:
+        warn_of_missing(f"PIL.Image.Image.{PILLOW_PIXELS}")
+    return _HAS_PILLOW_FIELDS
+
+
+def image_without_pixels(mode: str, size: tuple[int, int]) -> Image.Image:
+    """It has no `info` either."""
+    image = Image.Image.__new__(Image.Image)
+    image.__dict__.update(_BLANK, _mode=mode, _size=size)
+    return image
+
+
+def end_loading(file: Any, size: tuple[int, int]) -> None:
+    """Leave an opened file as load() does, but with no pixels."""
+    if file._exclusive_fp and file._close_exclusive_fp_after_loading:
+        file.fp.close()
+    file.fp, file.map, file.tile, file.readonly, file._size = None, None, [], 0, size
+    del file.__dict__[PILLOW_PIXELS]

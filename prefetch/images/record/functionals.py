@@ -1,0 +1,190 @@
+"""Records torchvision's functionals, of version 1 and 2, whoever calls them.
+
+For a PIL image most of them only check their arguments and call Pillow, where they are recorded instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import functional as v1
+
+from ..ops import LOWERINGS, convert
+from ..pixels import PixelsInMemory
+from ..recorded import Call, RecordedImage, RecordedTensor, Unsupported
+from . import pillow_calls, tensor_calls
+from .active import state
+from .patching import Handler
+from .pillow_images import ImageHandle, may_be_transparent, stand_in_for, whole
+from .recorder import Recorder, frozen
+from .stand_ins import TensorHandle, deferred, handle_of, lazy_handle, real, stand_in, view_of
+from .tensor_calls import for_real, has_channels, is_plain, mapped
+
+Original = Callable[..., Any]
+
+# These go through NumPy or a tensor for a PIL image, and lose its metadata on the way.
+_NOT_BY_PILLOW = {"adjust_hue", "gaussian_blur", "pad", "rgb_to_grayscale", "to_grayscale"}
+_VIEWS = {"crop", "center_crop"}
+_IN_PLACE_AT = {"normalize": 2, "erase": 5}  # Where `inplace` is among the arguments after the image.
+# Recorded by the operations that they call, or by handlers of their own.
+CONVERSIONS = ("to_tensor", "pil_to_tensor", "to_pil_image", "to_image")
+
+
+def _on_pil(recorder: Recorder, name: str, original: Original, image: Any, args: Any, kwargs: Any) -> Any:
+    if name == "adjust_hue" and image.mode != "RGB":
+        return original(image, *args, **kwargs)
+    if name.endswith("grayscale") and (args[0] if args else kwargs.get("num_output_channels", 1)) == 1:
+        return original(image, *args, **kwargs)
+    if may_be_transparent(image):
+        return original(image, *args, **kwargs)
+    lowering = LOWERINGS["rgb_to_grayscale" if name == "to_grayscale" else name]
+    return pillow_calls.recording(lowering, keeps_info=False)(recorder, original, image, *args, **kwargs)
+
+
+def _changes_nothing(before: RecordedTensor, after: RecordedTensor) -> bool:
+    old, new = next(pair for pair in zip(before.rows, after.rows) if isinstance(pair[0], RecordedImage))
+    return new.levels is old.levels and new.steps == old.steps and len(new.erasures) == len(old.erasures)
+
+
+def _on_tensor(
+    recorder: Recorder, name: str, functional: Original, original: Original, tensor: Any, args: Any, kwargs: Any
+) -> Any:
+    """`original` is what the caller would have got: `functional` itself, or version 2's kernel for this class."""
+    in_place = name in _IN_PLACE_AT and kwargs.get("inplace", any(args[_IN_PLACE_AT[name] :]))
+    handle, is_real = lazy_handle(recorder, tensor), False
+    if handle is None:
+        # A view of a real tensor costs nothing, and has to follow later changes to it.
+        tensor, is_real = real(tensor), True
+        handle = None if in_place or name in _VIEWS else tensor_calls.start(recorder, tensor)
+    if handle is None or not isinstance(handle.recorded.rows, list):
+        return for_real(original, tensor, args, kwargs)
+    before = handle.recorded
+    if name == "erase" and args[4:5] and args[4] is tensor:  # Version 1 found no rectangle.
+        return tensor if in_place else tensor.clone()
+    try:
+        if not has_channels(before) or before.kind is tv_tensors.Mask:
+            raise Unsupported("gets a tensor that is not channels x height x width")
+        call = Call(functional, frozen(args), kwargs and frozen(kwargs))
+        after = mapped(recorder, before, LOWERINGS[name], call)
+        if in_place and not handle.leave_family():
+            raise Unsupported("changes in place a tensor that shares its memory with another; pass inplace=False")
+    except Unsupported as error:
+        recorder.refuse(handle.names, name, error)
+        return for_real(original, tensor, args, kwargs)
+    may_be_view = _changes_nothing(before, after) or (
+        name.endswith("crop") and (name in _VIEWS or after.shape[-2:] == _box_size(*args, **kwargs))
+    )
+    if before.kind is not torch.Tensor and functional is original:
+        # Version 1 knows nothing of torchvision's classes, so it loses or keeps them as its last operation does.
+        if (
+            may_be_view
+            or in_place
+            or name == "erase"
+            or (name == "convert_image_dtype" and before.dtype != torch.uint8)
+        ):
+            return for_real(original, tensor, args, kwargs)
+        after = after._replace(kind=torch.Tensor)
+    if may_be_view and is_real:
+        recorder.unplaced = handle.names
+        return for_real(original, tensor, args, kwargs)
+    names = recorder.named(handle.names, name)
+    if in_place:
+        handle.recorded, handle.names = after, names
+        return tensor
+    if may_be_view:
+        return view_of(handle, after, call._replace(function=original), names)
+    return deferred(after, names)
+
+
+def _box_size(top: int, left: int, height: int, width: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    return height, width
+
+
+def _record(
+    recorder: Recorder, name: str, functional: Original, original: Original, image: Any, args: Any, kwargs: Any
+) -> Any:
+    if recorder.records:
+        if isinstance(image, torch.Tensor):
+            if name in LOWERINGS:
+                return _on_tensor(recorder, name, functional, original, image, args, kwargs)
+        elif name in _NOT_BY_PILLOW and isinstance(image, Image.Image):
+            return _on_pil(recorder, name, original, image, args, kwargs)
+    return original(image, *args, **kwargs)
+
+
+def of_version_1(name: str) -> Handler:
+    def handler(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _record(recorder, name, original, original, image, args, kwargs)
+
+    return handler
+
+
+def kernel_of_version_2(recorder: Recorder, original: Original, /, functional: Any, kind: type, **options: Any) -> Any:
+    kernel, name = original(functional, kind, **options), functional.__name__
+    if issubclass(kind, Image.Image):
+        is_ours = name in _NOT_BY_PILLOW
+    else:
+        is_ours = name in LOWERINGS and kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+    return functools.partial(_kernel, name, functional, kernel) if is_ours else kernel
+
+
+def _kernel(name: str, functional: Original, kernel: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = state.recorder
+    if recorder is None:
+        return kernel(image, *args, **kwargs)
+    return _record(recorder, name, functional, kernel, image, args, kwargs)
+
+
+def _from_array(recorder: Recorder, array: Any) -> ImageHandle | None:
+    if type(array) is not np.ndarray or array.dtype != np.uint8 or not recorder.records or not array.size:
+        return None
+    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,)) or min(array.strides) < 0:
+        return None
+    return ImageHandle(whole(PixelsInMemory(np.atleast_3d(array).copy())), recorder.take_unplaced())
+
+
+def to_tensor(recorder: Recorder, original: Original, image: Any) -> Any:
+    """For pil_to_tensor too."""
+    handle = pillow_calls.start(recorder, image)
+    if handle is None and original.__name__ == "to_tensor":
+        handle = _from_array(recorder, image)
+    if handle is None:
+        return original(image)
+    result = pillow_calls.extended(recorder, handle, LOWERINGS[original.__name__], Call(original, (), {}))
+    return pillow_calls.for_real(original, image) if result is None else stand_in(result.recorded, result.names)
+
+
+def as_tensor(recorder: Recorder, recorded: RecordedImage) -> torch.Tensor:
+    """What torchvision's decoders give for an image that Pillow opens like this."""
+    return stand_in(recorder.lowered(recorded, LOWERINGS["pil_to_tensor"], Call(v1.pil_to_tensor, (), {})))
+
+
+def to_pil_image(recorder: Recorder, original: Original, tensor: Any, /, mode: str | None = None) -> Any:
+    handle = lazy_handle(recorder, tensor) if recorder.records else None
+    if handle is None or not is_plain(handle) or len(handle.recorded.shape) > 3 or len(handle.recorded.rows) > 1:
+        return original(tensor, mode)
+    (row,) = handle.images()
+    # A grey uint8 tensor and its PIL image would share memory.
+    if row.channels == 1 and handle.recorded.dtype == torch.uint8:
+        return original(tensor, mode)
+    image = ImageHandle(row, handle.names)
+    result = pillow_calls.extended(recorder, image, convert.to_pil_image, Call(original, (mode,), {}))
+    return for_real(original, tensor, (mode,), {}) if result is None else stand_in_for(result, None)
+
+
+def mix(recorder: Recorder, original: Original, transform: Any, /, inpt: Any, params: dict[str, Any]) -> Any:
+    """MixUp and CutMix, which the device does on the finished batch."""
+    handle: TensorHandle | None = handle_of(inpt) if recorder.records else None
+    if handle is None or len(inpt.shape) != 4 or len(inpt) != params["batch_size"]:
+        return original(transform, inpt, params)
+    recorded = handle.recorded
+    if recorded.kind not in (torch.Tensor, tv_tensors.Image) or not ("box" in params or inpt.dtype.is_floating_point):
+        return original(transform, inpt, params)
+    step = ("CutMix", *params["box"]) if "box" in params else ("MixUp", params["lam"])
+    return deferred(recorded._replace(mixes=(*recorded.mixes, step)), (*handle.names, step[0]))

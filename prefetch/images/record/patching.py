@@ -1,0 +1,141 @@
+"""Puts hooks into other libraries for as long as a batch is being read, and takes them out again.
+
+A Python function is hooked by swapping its code, not by replacing it in its module. That also catches the
+callers who wrote `from module import function` long before. A hook passes the call straight on in any thread
+that is not reading a batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+from .._private import warn_of_missing
+from .active import state
+
+Handler = Callable[..., Any]  # (recorder, the library's own function, its arguments) -> its result
+
+
+def _gate(*args: Any, **kwargs: Any) -> Any:
+    # This code runs with the hooked function's globals, so all that it needs comes in one constant.
+    parts: Any = "parts"
+    active, original, handler = parts
+    recorder = active.recorder
+    if recorder is None or not args:
+        return original(*args, **kwargs)
+    return handler(recorder, original, *args, **kwargs)
+
+
+def gated(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+    code = _gate.__code__
+    constants = tuple((state, original, handler) if value == "parts" else value for value in code.co_consts)
+    return FunctionType(code.replace(co_consts=constants), {})
+
+
+class Hook:
+    """Sends calls of `module`'s `name`, which may be dotted, to `handler`. It waits until the module is imported."""
+
+    def __init__(self, module: str, name: str, handler: Handler) -> None:
+        self.module, self.name, self.handler = module, name, handler
+        self._changes: list[tuple[Any, str, Any, Any]] | None = None  # (owner, attribute, ours, theirs)
+
+    def _prepare(self, owner: Any, attribute: str) -> list[tuple[Any, str, Any, Any]]:
+        function = getattr(owner, attribute)
+        if type(function) is not FunctionType or function.__closure__:
+            return [(owner, attribute, gated(function, self.handler), function)]
+        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        functools.update_wrapper(original, function)
+        original.__kwdefaults__ = function.__kwdefaults__
+        original.__dict__ = dict(function.__dict__)
+        # inspect.signature and torch.jit.script look for these.
+        notes = {**function.__dict__, "__wrapped__": original, "__prepare_scriptable__": lambda: original}
+        return [
+            (function, "__code__", gated(original, self.handler).__code__, function.__code__),
+            (function, "__dict__", notes, function.__dict__),
+        ]
+
+    def install(self) -> None:
+        if self._changes is None:
+            if self.module not in sys.modules:
+                return
+            *path, attribute = self.name.split(".")
+            try:
+                self._changes = self._prepare(functools.reduce(getattr, path, sys.modules[self.module]), attribute)
+            except AttributeError:
+                self._changes = []
+                warn_of_missing(f"{self.module}.{self.name}")
+        for owner, attribute, ours, _ in self._changes:
+            setattr(owner, attribute, ours)
+
+    def remove(self) -> None:
+        for owner, attribute, _, theirs in self._changes or ():
+            setattr(owner, attribute, theirs)
+
+
+class SetterHook(Hook):
+    """For assignments to an attribute that a class inherits from C."""
+
+    def install(self) -> None:
+        owner, attribute = self._target()
+        inherited = getattr(owner, attribute)
+        setattr(owner, attribute, property(inherited.__get__, gated(inherited.__set__, self.handler)))
+
+    def remove(self) -> None:
+        delattr(*self._target())
+
+    def _target(self) -> tuple[type, str]:
+        owner, attribute = self.name.split(".")
+        return getattr(sys.modules[self.module], owner), attribute
+
+
+class EntryHook(Hook):
+    """For a function that a library keeps in a dict."""
+
+    def __init__(self, table: dict[Any, Any], key: Any, name: str, handler: Handler) -> None:
+        super().__init__("", name, handler)
+        self._table, self._key = table, key
+        self._theirs: Any = None
+
+    def install(self) -> None:
+        if self._table[self._key] is not self._theirs:
+            self._theirs = self._table[self._key]
+            self._ours = gated(self._theirs, self.handler)
+        self._table[self._key] = self._ours
+
+    def remove(self) -> None:
+        self._table[self._key] = self._theirs
+
+
+class Hooks:
+    """A context in which these hooks are in place. Several threads may be inside it."""
+
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self.hooks = hooks
+        self._users = 0
+        self._lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A dataset may start workers of its own, and they must get the libraries' own behaviour."""
+        self._lock = threading.Lock()
+        state.recorder = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                for hook in self.hooks:
+                    hook.install()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for hook in self.hooks:
+                    hook.remove()

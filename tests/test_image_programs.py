@@ -1,0 +1,66 @@
+"""Whatever a dataset does with its images, wrapping the loader changes no batch."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from image_programs import COLLATES, OPENERS, STEPS, Program, check, programs, write_files
+
+from prefetch.images.record import hooks, patching
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+QUICK = settings(
+    max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_files(tmp_path_factory.mktemp("programs"))
+
+
+def alone(name, seed=0):
+    return Program(
+        "plain", "with", (("to_tensor", 0, False, 0),) * (name == "Normalize in place") + ((name, 0, False, seed),)
+    )
+
+
+@pytest.mark.parametrize("offload", [True, "auto"])
+def test_generated_programs(root, offload):
+    @QUICK
+    @given(programs())
+    def run(program):
+        check(program, root, offload=offload)
+
+    run()
+
+
+@pytest.mark.parametrize("name", [name for name, step in STEPS.items() if step.moves])
+def test_a_step_that_can_be_recorded_moves(root, name):
+    for seed in range(3):
+        plan = check(alone(name, seed), root, witness=False, offload=True)
+        assert plan.offloaded
+        assert not plan.on_cpu
+
+
+def test_the_programs_reach_every_hook(root, monkeypatch):
+    reached = set()
+
+    def noting(hook):
+        def handler(*args, **kwargs):
+            reached.add(hook.name)
+            return hook.handler(*args, **kwargs)
+
+        return handler
+
+    # The functionals share one handler, and tests/test_ops.py goes through all of them.
+    plain = [hook for hook in hooks.RECORDING.hooks if type(hook) is not patching.EntryHook]
+    ours = [hook for hook in plain if hook.module.startswith(("PIL", "torch")) and hook.name not in hooks.FUNCTIONALS]
+    others = [hook for hook in hooks.RECORDING.hooks if hook not in ours]
+    monkeypatch.setattr(hooks.RECORDING, "hooks", others + [type(h)(h.module, h.name, noting(h)) for h in ours])
+    for program in [
+        *(alone(name) for name in STEPS),
+        *(alone("enhance", seed) for seed in range(9)),
+        *(Program("plain", opener, ()) for opener in OPENERS),
+        *(Program("plain", "with", (("to_tensor", 0, False, 0),), collate) for collate in COLLATES),
+    ]:
+        assert check(program, root, offload=True)
+    assert {hook.name for hook in ours} == reached
