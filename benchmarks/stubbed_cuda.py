@@ -1,13 +1,13 @@
 """The CUDA path with every CUDA call doing nothing, to measure what it costs the CPU. Its batches hold garbage.
 
-Triton's own launch path runs, and kernels are really compiled. This knows no name inside the package, so it serves
-any revision of it.
+Triton's own launch path runs, and kernels are really compiled. It serves any revision of the package.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import os
 import types
 from collections.abc import Iterator
@@ -91,6 +91,7 @@ def stubbed() -> Iterator[None]:
         "default_generators": (torch.Generator(),),
     }
     tensor = {"device": _GPU, "is_cuda": True, "is_cpu": False, "to": _moved, "record_stream": _nothing}
+    tensor["new_empty"] = lambda like, size, dtype=None: _kept(size, dtype=dtype or like.dtype)
     with (
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.multiple(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing),
@@ -100,7 +101,10 @@ def stubbed() -> Iterator[None]:
     ):
         _tensor_patches.enter_context(mock.patch.multiple(torch.Tensor, **tensor))
         _tensor_patches.enter_context(mock.patch.object(torch, "empty", _allocated))
-        yield
+        with contextlib.ExitStack() as more:
+            if importlib.util.find_spec("prefetch.images") and importlib.util.find_spec("prefetch.images.self_check"):
+                more.enter_context(mock.patch("prefetch.images.self_check.SelfCheck.verdict", lambda *_: ""))
+            yield
 
 
 os.register_at_fork(after_in_child=_tensor_patches.close)  # A worker's tensors are on the CPU.

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ._core import Mapping, memory_file
 from ._machine import size_text
 
 
@@ -20,6 +19,8 @@ class SharedFile:
 
     @staticmethod
     def create(name: str, size: int) -> SharedFile:
+        from ._core import memory_file  # An install may lack the extension, and then shares nothing.
+
         file = SharedFile(memory_file(name))
         try:
             os.ftruncate(file.fd, size)
@@ -30,6 +31,8 @@ class SharedFile:
 
     def map(self, offset: int, size: int) -> np.ndarray:
         """Each process maps for itself. The array's `base` is the Mapping."""
+        from ._core import Mapping
+
         try:
             mapping: Any = Mapping(self.fd, offset, size)
         except OSError as error:

@@ -170,6 +170,7 @@ def test_a_refused_page_lock_warns_once_and_goes_on():
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*makes the host wait")
 def test_batch_transform_draws_per_batch_and_leaves_the_callers_generators_alone(device):
     def noisy(batch):
         return batch, torch.rand(1, device=batch.device).item(), *generator_states()

@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher, Generated, diagnose
-from prefetch.transport.stream import SideStream
+from prefetch.transport.side_stream import SideStream
 
 pytestmark = pytest.mark.cuda
 
@@ -86,25 +86,44 @@ def test_the_ring_is_page_locked_and_no_larger_than_its_batches():
         assert 2 * 5_000_000 <= loader.report().memory["ring"] <= 2 * 6_000_000
 
 
-def test_gpu_memory_is_flat_over_forty_epochs_with_the_host_running_ahead():
-    with CudaPrefetcher(pictures(batches=16), seed=0) as loader:
-        reserved = []
-        for _ in range(40):
-            for images, _ in loader:
-                torch.cuda._sleep(MILLISECOND)
-                images.sum()
-            reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] - reserved[2] <= 2 << 20  # One block of the allocator.
+@pytest.mark.parametrize("wrapped", ["once", "anew", "anew, and the old ones linger"])
+def test_gpu_memory_is_flat_over_forty_epochs_with_the_host_running_ahead(wrapped):
+    plain = DataLoader(Pictures(RECIPE, ((16, 16),), repeat=3), 1, shuffle=True)
+    loaders, reserved = [], []
+    for _ in range(40):
+        if wrapped == "anew":
+            loaders.clear()
+        if wrapped != "once" or not loaders:
+            loaders.append(CudaPrefetcher(plain))
+        for images, _ in loaders[-1]:
+            torch.cuda._sleep(MILLISECOND)
+            images.sum()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[3] <= 2 << 20  # One block of the allocator.
+
+
+def test_a_validation_prefetcher_does_not_queue_behind_the_training_one():
+    def slow_after_the_first(batch):
+        calls.append(torch.cuda._sleep(1000 * MILLISECOND if calls else 0))
+        queued.append(torch.cuda.current_stream().record_event())
+        return batch
+
+    gc.collect()
+    calls, queued = [], []
+    training = iter(CudaPrefetcher([torch.ones(2)] * 4, batch_transform=slow_after_the_first))
+    next(training)
+    assert sum(batch.sum() for batch in CudaPrefetcher([torch.ones(2)] * 4)).item() == 8
+    assert not queued[-1].query()
 
 
 def test_gpu_memory_is_bounded_when_the_host_is_far_ahead():
-    loader = CudaPrefetcher(Generated(lambda generator: torch.ones(8 << 20, device=generator.device), 100))
+    loader = CudaPrefetcher(Generated(lambda generator: torch.ones(1 << 20, device=generator.device), 60))
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     for batch in loader:
-        torch.cuda._sleep(3 * MILLISECOND)
+        torch.cuda._sleep(10 * MILLISECOND)
         batch.sum()
-    assert torch.cuda.memory_reserved() - before <= 12 * (32 << 20)
+    assert torch.cuda.memory_reserved() - before <= 12 * (4 << 20)
 
 
 def test_a_hundred_open_and_close_cycles_with_copies_in_flight(monkeypatch):

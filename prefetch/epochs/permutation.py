@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from .. import _core, _triton
+from .. import _triton
 
 
 def permuted(
@@ -24,5 +24,7 @@ def permuted(
     if first + step * (count - 1) >= size:
         positions %= size
     if key is not None:
-        _core.permute(positions, size, key)
+        from .._core import permute  # Without the extension, the loader's own sampler runs.
+
+        permute(positions, size, key)
     return torch.from_numpy(positions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,25 +15,35 @@ from ..images.packing import ImageWork, Output, pack_images
 from ..images.setup import ImageSetup
 from ..monitor.stats import BatchStats
 from .host_memory import HostMemory
-from .tree import Rebuild
+from .stream import Event, Marks
+from .tree import LARGEST_SPREAD, Rebuild
 from .writer import Writer
+
+_NO_MARKS = Marks(None, None, None)
 
 
 class Plain(NamedTuple):
     """A tensor whose values are in the slot."""
 
     offset: int
-    size: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     extras: tuple[Any, dict[str, Any], bool] | None  # Subclass, attributes and requires_grad.
+    spread: tuple[int, ...] | None = None  # Its own strides, if it has gaps or overlaps.
 
-    def out_of(self, packed: torch.Tensor, host: HostMemory) -> torch.Tensor:
-        """A copy. As a view, a small tensor that the caller keeps would keep the whole batch alive."""
-        tensor: Any = packed[self.offset : self.offset + self.size].view(self.dtype)
-        tensor = tensor.as_strided(self.shape, self.strides)
-        tensor = host.copy_out(tensor) if tensor.is_cpu else tensor.clone()
+    def out_of(self, packed: torch.Tensor, host: HostMemory, beyond: torch.device | None) -> torch.Tensor:
+        """A copy, beside `packed` or on the device `beyond`.
+
+        As a view, a small tensor that the caller keeps would keep the whole batch alive.
+        """
+        tensor: Any = packed.view(self.dtype).as_strided(self.shape, self.strides, self.offset // self.dtype.itemsize)
+        if beyond is not None:
+            tensor = tensor.to(beyond)
+        elif not tensor.is_cpu:  # As with the stock loader's batch, the move to a GPU closes any gaps.
+            tensor = tensor.clone()
+        else:
+            tensor = host.copy_out(tensor) if self.spread is None else _spread_out(tensor, self.spread)
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras
             tensor = tensor.as_subclass(kind)
@@ -60,9 +71,13 @@ class Batch:
     rebuild: Rebuild | None = None  # Puts tensors into the batch's structure.
     slot: int | None = None
     memory: tuple[np.ndarray, torch.Tensor] | None = None  # The slot's bytes, both ways.
-    # Once it is staged: its tensors on the device, and the event after which they are whole.
+    # Once it is staged: its tensors on the device, and the events around the work on them.
     tensors: list[torch.Tensor] = field(default_factory=list)
-    done: Any = None
+    done: Marks = _NO_MARKS
+    images: Sequence[int] | None = None  # The places of the tensors that get `dtype=`, if they are known already.
+    # Between the two steps of staging: the event that the second waits for, and what it must call first.
+    unfinished: Event | None = None
+    confirm: Callable[[], None] | None = None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -73,16 +88,39 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def _spread_out(values: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    if sum((size - 1) * step for size, step in zip(values.shape, strides)) * values.element_size() > LARGEST_SPREAD:
+        return values.clone()
+    spread = values.new_empty_strided(values.shape, strides)
+    once = tuple(slice(None if step else 1) for step in strides)
+    spread[once] = values[once]
+    return spread
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """clone(), but with the strides kept even where they leave gaps or overlap."""
+    if type(tensor) is not torch.Tensor or not is_plain(tensor) or tensor.is_contiguous() or tensor.requires_grad:
+        return tensor.clone()
+    return _spread_out(tensor, tensor.stride())
+
+
 def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     extras = None
     if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
         extras = (type(tensor), dict(vars(tensor)), tensor.requires_grad)
         tensor = tensor.as_subclass(torch.Tensor)
     offset, strides = writer.put(tensor)
-    return Plain(offset, tensor.nbytes, tensor.dtype, tuple(tensor.shape), strides, extras)
+    spread = None if strides == tensor.stride() else tensor.stride()
+    return Plain(offset, tensor.dtype, tuple(tensor.shape), strides, extras, spread)
 
 
-def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: ImageSetup, direct: Any) -> Packed:
+def pack(
+    tensors: list[torch.Tensor],
+    writer: Writer,
+    stats: BatchStats,
+    setup: ImageSetup,
+    direct: Callable[[torch.Tensor], torch.Tensor | None],
+) -> Packed:
     """`direct(tensor)` gives a tensor that is to go round the slot, or None."""
     started, itemised = time.perf_counter(), stats.itemised()
     images, work = pack_images(tensors, writer, stats, setup)
@@ -94,4 +132,6 @@ def pack(tensors: list[torch.Tensor], writer: Writer, stats: BatchStats, setup: 
         kept = None if is_plain(tensor) and writer.holds(tensor) else direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)
     stats.collate += time.perf_counter() - started - (stats.itemised() - itemised)
-    return Packed(leaves, writer.size, work)
+    return Packed(
+        leaves, writer.allocate(0, 0)[0] if writer.size else 0, work
+    )  # Aligned, so that any dtype can view it.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -14,12 +14,22 @@ from ..epochs.schedule import Schedule
 from .feed import Feed
 from .packing import Batch
 from .staging import Stager
-from .stream import Stream
+from .stream import NOTHING, Context, Stream
 
 if TYPE_CHECKING:
     from .ring import Ring
 
 Result = TypeVar("Result")
+
+
+class _NvtxRange:
+    def __init__(self, name: str) -> None:
+        torch.cuda.nvtx.range_push(name)
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.nvtx.range_pop()
 
 
 class Pipeline:
@@ -51,32 +61,38 @@ class Pipeline:
         return not self._staged or not self._staged[0].task.batches
 
     def _pop(self) -> Batch:
-        if not self._staged:
+        staged = self._staged
+        if not staged:
             self._stage_one(True)
-        due = self._staged.popleft()
+        due = staged.popleft()
         self.feed.delivered()
-        while due.task.batches and len(self._staged) < self._ahead and self._stage_one(False):
+        if due.unfinished is not None:
+            self._stream.wait_for(due.unfinished)
+            self._stager.finish(due)
+        # Batches are finished in order, and before later ones are queued in front of their last events.
+        for batch in staged:
+            if batch.unfinished is not None:
+                if batch.confirm is not None and not batch.unfinished.query():
+                    break
+                self._stager.finish(batch)
+        while due.task.batches and len(staged) < self._ahead and self._stage_one(False):
             pass
         return due
 
     def _stage_one(self, block: bool) -> bool:
-        batch = self._named("prefetch.load", self.feed.take, block=block)
-        if batch is not None:
-            self._named("prefetch.stage", self._stager.stage, batch, self.ring)
-            self._staged.append(batch)
-        return batch is not None
+        with self._named("prefetch.load"):
+            batch = self.feed.take(block=block)
+        if batch is None:
+            return False
+        with self._named("prefetch.stage"):
+            self._stager.stage(batch, self.ring, finishes=all(ahead.unfinished is None for ahead in self._staged))
+        self._staged.append(batch)
+        return True
 
-    def _named(self, name: str, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    def _named(self, name: str) -> Context:
         if is_profiling():  # Under emit_nvtx too.
-            with torch.profiler.record_function(name):
-                return work(*args, **kwargs)
-        if not self._stream.is_async:
-            return work(*args, **kwargs)
-        torch.cuda.nvtx.range_push(name)
-        try:
-            return work(*args, **kwargs)
-        finally:
-            torch.cuda.nvtx.range_pop()
+            return torch.profiler.record_function(name)
+        return _NvtxRange(name) if self._stream.is_async else NOTHING
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
         """The caller's modes would leak into batches that it gets later, in other modes."""

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _core
 from .._errors import warn
 from .._machine import size_text
 from .._shared_file import SharedFile
@@ -62,6 +61,8 @@ class _Opened:
 class Ring:
     def __init__(self, slots: int, lock_for: int | None) -> None:
         """`lock_for` is the index of the GPU to page-lock for."""
+        from .. import _core  # An install may lack it, and then makes no Ring.
+
         self.slots = slots
         self.file = SharedFile.create("prefetch-ring", slot_offset(slots))
         self.states = _core.Ring(self.file.fd, slots)

@@ -1,4 +1,7 @@
-"""Puts a batch on the device: one copy, the programs, then `batch_transform=`."""
+"""Puts a batch on the device in two steps: one copy and the programs, then `batch_transform=` and the final dtype.
+
+Between the two, a batch whose images must be confirmed waits for the device, while next() goes on without it.
+"""
 
 from __future__ import annotations
 
@@ -10,116 +13,120 @@ import torch
 
 from .._options import Options
 from .._seeding import OwnDraws, batch_seed, generators_of, key_of
-from ..epochs.schedule import Task
 from ..images.batch import image_places, restyled, takes_images_only
 from ..images.packing import Output
 from ..images.runner import ImageRunner
 from . import tree
 from .host_memory import HostMemory
+from .host_syncs import reads_only_its_batch
 from .packing import Batch, Packed, Plain
-from .stream import Stream
+from .stream import NOTHING, Marks, Stream
 
 if TYPE_CHECKING:
     from .ring import Ring
 
 
 class Stager:
-    def __init__(
-        self,
-        options: Options,
-        device: torch.device,
-        stream: Stream,
-        runner: ImageRunner,
-    ) -> None:
+    """Neither step raises: an error is kept for the batch's turn."""
+
+    def __init__(self, options: Options, device: torch.device, stream: Stream, runner: ImageRunner) -> None:
         self._options = options
         self._device = device
         self._stream = stream
         self._runner = runner
         self._host = HostMemory()
         self._restyles = options.dtype is not None or options.memory_format is not None
-        self._copied: Any = None
+        self._follows_caller = stream.is_async and not reads_only_its_batch(options.batch_transform)
+        # Where tensors go from the slot, if the stream's upload has not taken them there.
+        self._beyond = None if device.type in ("cpu", "cuda") else device
 
-    def stage(self, batch: Batch, ring: Ring | None) -> None:
-        """Takes over the batch's slot. An error is kept for the batch's turn."""
-        self._copied = None
+    def stage(self, batch: Batch, ring: Ring | None, *, finishes: bool) -> None:
+        """Takes over the batch's slot. If it `finishes`, it takes the second step too, unless that has to wait."""
+        stream, contents, clock = self._stream, batch.packed, time.perf_counter()
         try:
-            if batch.packed is not None and batch.error is None:
-                with self._stream.staging():
-                    self._fill(batch, batch.packed)
+            if contents is not None and batch.error is None:
+                with stream.staging():
+                    if batch.memory is None:
+                        self._move(batch, contents)
+                    else:
+                        self._unpack(batch, contents, *batch.memory)
+                    if finishes and (batch.confirm is None or not stream.is_async):
+                        self._finish(batch)
+                    else:
+                        batch.unfinished = stream.mark()
         except Exception as error:
-            batch.error = error
+            batch.error, batch.confirm = error, None
         finally:
             batch.memory = batch.packed = None
             if ring is not None and batch.slot is not None:
-                ring.release(batch.slot, self._copied)
-
-    def _fill(self, batch: Batch, contents: Packed) -> None:
-        stream, options = self._stream, self._options
-        transform, clock = options.batch_transform, time.perf_counter()
-        rebuild: Any = batch.rebuild
-        tensors: list[Any]
-        # With a batch_transform, the images get their dtype and layout after it.
-        images = image_places(contents.leaves) if self._restyles and transform is None else None
-        if batch.memory is not None:
-            started, copied, tensors = self._unpack(contents, *batch.memory, images or [])
-        else:
-            tensors = list[Any](contents.leaves)
-            stream.follow_caller(tensors)
-            started = copied = stream.mark()
-            tensors = [tensor if tensor.device == self._device else tensor.to(self._device) for tensor in tensors]
-        if transform is not None:
-            stream.follow_caller(())
-            tensors, rebuild = self._transform(transform, batch.task, tensors, rebuild)
-        if self._restyles:
-            for place in image_places(tensors) if images is None else images:
-                tensors[place] = restyled(tensors[place], options.dtype, options.memory_format)
-        batch.rebuild, batch.tensors, batch.done = rebuild, tensors, stream.mark()
-        stream.note_times(started, copied, batch.done)
+                ring.release(batch.slot, batch.done.copied)
         if not stream.is_async:
             stream.times.augment += time.perf_counter() - clock
 
-    def _unpack(
-        self, contents: Packed, array: np.ndarray, host: torch.Tensor, images: list[int]
-    ) -> tuple[Any, Any, list[Any]]:
-        """Kernels write the leaves at `images` in the wanted dtype and layout at once."""
-        stream = self._stream
+    def finish(self, batch: Batch) -> None:
+        """The second step, once the `unfinished` event is complete."""
+        batch.unfinished = None
+        try:
+            with self._stream.staging():
+                self._finish(batch)
+        except Exception as error:
+            batch.error = error
+
+    def _move(self, batch: Batch, contents: Packed) -> None:
+        leaves: list[Any] = contents.leaves
+        batch.tensors = [self._stream.move(leaf) for leaf in leaves]
+        moved = self._stream.mark()
+        batch.done = Marks(moved, moved, None)
+
+    def _unpack(self, batch: Batch, contents: Packed, array: np.ndarray, host: torch.Tensor) -> None:
+        stream, leaves = self._stream, contents.leaves
         started = stream.mark()
         packed = stream.upload(host[: contents.size])
-        copied = self._copied = stream.mark()
+        batch.done = Marks(started, stream.mark(), None)
         outputs: list[torch.Tensor] = []
         if contents.images is not None:
-            numbers = {leaf.number for at, leaf in enumerate(contents.leaves) if at in images and type(leaf) is Output}
-            outputs, confirm = self._runner.run(contents.images, packed, array, numbers)
-            if confirm is not None:
-                if stream.is_async:
-                    stream.mark().synchronize()
-                confirm()
-        tensors = []
-        for leaf in contents.leaves:
+            # Kernels write images in the wanted dtype and layout at once, unless a batch_transform comes first.
+            places = image_places(leaves) if self._restyles and self._options.batch_transform is None else ()
+            numbers = [leaf.number for at in places if isinstance(leaf := leaves[at], Output)]
+            batch.images = places or None
+            outputs, batch.confirm = self._runner.run(contents.images, packed, array, numbers)
+        for leaf in leaves:
             if isinstance(leaf, Plain):
-                tensors.append(leaf.out_of(packed, self._host))
+                batch.tensors.append(leaf.out_of(packed, self._host, self._beyond))
             elif isinstance(leaf, Output):
-                tensors.append(outputs[leaf.number])
+                batch.tensors.append(outputs[leaf.number])
             else:
-                stream.follow_caller((leaf,))
-                tensors.append(leaf.to(self._device))
-        return started, copied, tensors
+                batch.tensors.append(stream.move(leaf))
 
-    def _draws(self, purpose: str, task: Task) -> OwnDraws:
-        return OwnDraws(
-            batch_seed(key_of(purpose, task.epoch.key), task.number), generators_of(self._device), once=True
-        )
+    def _finish(self, batch: Batch) -> None:
+        options, confirm, batch.confirm = self._options, batch.confirm, None
+        if confirm is not None:
+            confirm()
+        if self._beyond is not None:
+            batch.tensors = [self._stream.move(tensor) for tensor in batch.tensors]
+        if options.batch_transform is not None:
+            self._transform(options.batch_transform, batch)
+        if self._restyles:
+            for place in batch.images or image_places(batch.tensors):
+                batch.tensors[place] = restyled(batch.tensors[place], options.dtype, options.memory_format)
+        batch.done = Marks(batch.done.started, batch.done.copied, self._stream.mark())
 
-    def _transform(
-        self, transform: Any, task: Task, tensors: list[Any], rebuild: tree.Rebuild
-    ) -> tuple[list[Any], tree.Rebuild]:
-        with self._draws("batch_transform", task), torch.no_grad():
+    def _transform(self, transform: Any, batch: Batch) -> None:
+        assert batch.rebuild is not None
+        seed = batch_seed(key_of("batch_transform", batch.task.epoch.key), batch.task.number)
+        with (
+            OwnDraws(seed, generators_of(self._device), once=True),
+            torch.no_grad(),
+            self._stream.after_caller("batch_transform") if self._follows_caller else NOTHING,
+        ):
             if takes_images_only(transform):
-                places = image_places(tensors)
+                places = image_places(batch.tensors)
                 if not places:
                     raise TypeError("a kornia batch_transform needs images of batch x channels x height x width")
-                return [transform(tensor) if at in places else tensor for at, tensor in enumerate(tensors)], rebuild
-            batch = transform(rebuild(tensors))
-        if batch is None:
+                for place in places:
+                    batch.tensors[place] = transform(batch.tensors[place])
+                return
+            value = transform(batch.rebuild(batch.tensors))
+        if value is None:
             raise TypeError("batch_transform returned None; it must return the batch")
-        return tree.flatten(batch, detached=True)
+        batch.tensors, batch.rebuild = tree.flatten(value, detached=True)

@@ -18,6 +18,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 Rebuild = Callable[[list[Any]], Any]
 
+# A few values far apart, such as a column of a mapped file, are copied without the gaps between them.
+LARGEST_SPREAD = 1 << 30
+
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 
 
@@ -35,7 +38,8 @@ def _packed_sequence(data: torch.Tensor, sizes: list[int], *orders: Any) -> Pack
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, tensors: list[Any], kept: list[Any] | None) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        # Between processes torch uses the default protocol, which decides an array's strides and writability.
+        super().__init__(file, None if kept is None else pickle.HIGHEST_PROTOCOL)
         self._tensors = tensors
         self._kept = kept
 
@@ -72,13 +76,15 @@ class _Unpickler(pickle.Unpickler):
 
 def dumps(batch: Any) -> tuple[list[torch.Tensor], bytes]:
     """For another process: the tensors, and the rest as bytes."""
+    if type(batch) is list and len({id(item) for item in batch if isinstance(item, torch.Tensor)}) == len(batch):
+        return list(batch), b""
     file, tensors = io.BytesIO(), list[torch.Tensor]()
     _Pickler(file, tensors, None).dump(batch)
     return tensors, file.getvalue()
 
 
 def loads(data: bytes, tensors: list[Any]) -> Any:
-    return _Unpickler(data, tensors, []).load()
+    return _Unpickler(data, tensors, []).load() if data else list(tensors)
 
 
 def flatten(batch: Any, *, detached: bool = False) -> tuple[list[Any], Rebuild]:
@@ -96,6 +102,12 @@ def _copy_of(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     copy = value.copy(order="K")
+    if copy.strides != value.strides and type(value) is np.ndarray and value.size and not value.dtype.hasobject:
+        reaches = [(size - 1) * step for size, step in zip(value.shape, value.strides)]
+        if (span := sum(map(abs, reaches)) + value.itemsize) <= LARGEST_SPREAD:
+            first = -sum(reach for reach in reaches if reach < 0)
+            copy = np.ndarray(value.shape, value.dtype, np.empty(span, np.uint8), first, value.strides)
+            copy[...] = value
     copy.flags.writeable = value.flags.writeable
     return copy
 

@@ -10,7 +10,6 @@ import torch
 
 from .._machine import size_text
 from .._shared_file import SharedFile
-from ..images.pixels import Upload
 from .ring import SLOT_BYTES, slot_offset
 
 _ALIGNMENT = 64
@@ -31,8 +30,6 @@ class Writer:
     def begin(self, slot: int) -> None:
         self._slot = slot
         self.size = 0
-        self.scratch = 0
-        self.uploads: list[Upload] = []
         self._tensors: dict[int, tuple[int, torch.Tensor]] = {}
 
     def allocate(self, size: int, least_mapping: int = _LEAST_MAPPING) -> tuple[int, np.ndarray]:
@@ -47,11 +44,6 @@ class Writer:
             memory = self._mappings[self._slot] = self._file.map(slot_offset(self._slot), length)
         self.size = end
         return offset, memory[offset:end]
-
-    def allocate_scratch(self, size: int) -> int:
-        offset = _aligned(self.scratch)
-        self.scratch = offset + size
-        return offset
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """A tensor in the slot. Neither it nor a view of all of it is copied again by put()."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,7 +13,7 @@ from ..epochs.schedule import Schedule, Task
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.packing import Batch, Packed, is_plain, pack
+from ..transport.packing import Batch, Packed, copy_of, is_plain, pack
 from ..transport.stream import Stream
 from ..transport.writer import Writer
 
@@ -89,18 +89,17 @@ class InlineFeed:
         if not self._reader.runs_on_device:
             tensors, batch.rebuild = tree.flatten(self._reader.read(batch.task, stats, None))
             return tensors
-        with self._stream.staging():
-            self._stream.follow_caller(())
+        with self._stream.staging(), self._stream.after_caller("Generated's sample function"):
             tensors, batch.rebuild = tree.flatten(self._reader.read(batch.task, stats, None), detached=True)
             # The source may write to them again. Those that cross to a GPU are copied into a slot anyway.
-            return [tensor if self._copies and tensor.is_cpu else tensor.clone() for tensor in tensors]
+            return [tensor if self._copies and tensor.is_cpu else copy_of(tensor) for tensor in tensors]
 
     def _in_slot(self, batch: Batch, stats: BatchStats, tensors: list[torch.Tensor] | None) -> None:
         """Packs these tensors, or else reads the batch first."""
         ring, writer, reader = self._ring, self._writer, self._reader
         if ring is None or writer is None:
             tensors, batch.rebuild = tree.flatten(reader.read(batch.task, stats, None), detached=True)
-            batch.packed = Packed([tensor.clone() for tensor in tensors])
+            batch.packed = Packed([copy_of(tensor) for tensor in tensors])
             return
         slot = self._turn = (self._turn + 1) % ring.slots
         ring.reclaim()
@@ -121,11 +120,11 @@ class InlineFeed:
         finally:
             ring.states.abandon(slot)
 
-    def _round_the_slot(self, tensor: torch.Tensor) -> Any:
+    def _round_the_slot(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if self._copies and tensor.is_cpu and is_plain(tensor) and tensor.numel() and not tensor.requires_grad:
             return None
         is_ours = self._reader.makes_new_tensors or (self._reader.runs_on_device and not tensor.is_cpu)
-        return tensor if is_ours else tensor.clone()
+        return tensor if is_ours else copy_of(tensor)
 
     def leave_epoch(self) -> None:
         self._pulled.clear()

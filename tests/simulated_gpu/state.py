@@ -15,7 +15,9 @@ _NOT_THE_CALLER = (os.path.dirname(__file__) + os.sep, os.path.dirname(torch.__f
 def place():
     """The line that made the call."""
     frame = sys._getframe(1)
-    while frame.f_back and (frame.f_code.co_filename.startswith(_NOT_THE_CALLER) or "/triton/" in frame.f_code.co_filename):
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_NOT_THE_CALLER) or "/triton/" in frame.f_code.co_filename
+    ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -60,7 +62,8 @@ class Gpu:
         if self.sync_debug_mode == 2:
             raise RuntimeError("called a synchronizing CUDA operation")
         if self.sync_debug_mode == 1:
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+            file, _, line = self.syncs[-1].rpartition(":")
+            warnings.warn_explicit("called a synchronizing CUDA operation", UserWarning, file, int(line))
 
     def take_faults(self):
         faults, self.faults = list(dict.fromkeys(self.faults)), []

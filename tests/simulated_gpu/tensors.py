@@ -1,6 +1,7 @@
 """Makes tensors behave as if they were on a device: `Calls` sees torch's Python calls, and `Ops` the ops below them."""
 
 import contextlib
+import itertools
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -91,7 +92,7 @@ class Ops(TorchDispatchMode):
         inputs = tensors_in((*args, *kwargs.values()))
         if any(map(is_wrapper, inputs)):
             return NotImplemented  # The subclass takes it apart, and the parts come here.
-        if _Call.is_moving or func.is_view:
+        if _Call.is_moving or func.is_view or func._opname == "set_":
             return func(*args, **kwargs)
         blocks = [blocks_of(tensor) for tensor in inputs]
         devices = {block.device for some in blocks for block in some}
@@ -130,7 +131,7 @@ class Ops(TorchDispatchMode):
             gpu.use("op")
             written = made + (_written(func, args, kwargs) if func._schema.is_mutable else [])
             reads = [] if func._opname.endswith("_like") or func._opname.startswith("new_") else blocks
-            memory.run_on(device, sum(reads, []), [block for tensor in written for block in blocks_of(tensor)])
+            memory.run_on(device, itertools.chain(*reads), [block for tensor in written for block in blocks_of(tensor)])
         return result
 
 
