@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from . import frameworks
+from . import _native
 from ._options import Cache, Options, check_count
+from .datasets.generated import Generated
 from .datasets.sharded import batches_of
 from .engine import Engine
+from .frameworks import accelerate, adapter_for, lightning
+from .frameworks.adapter import Adapter
 from .readers.base import is_data_loader
 from .tools.inquiry import plan_of, report_of
 from .tools.plan import Plan
 from .tools.report import Report
+
+# The private attributes of torch and Lightning, which must not take the wrapper for the loader itself.
+_NOT_FORWARDED = ("__", "_DataLoader", "_Iterable", "_dataset_kind", "_iterator")
 
 
 class CudaPrefetcher(DataLoader[Any]):
@@ -62,27 +69,32 @@ class CudaPrefetcher(DataLoader[Any]):
         if not isinstance(loader, Iterable) or isinstance(loader, (str, bytes)):
             raise TypeError(f"loader must be a DataLoader or an iterable of batches, not {type(loader).__name__}")
         if rebuild:
-            loader = frameworks.rebuilt(loader, rebuild)
+            loader = lightning.rebuilt(loader, rebuild)
         options = Options(
             device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, on_error, decode
         )
-        base = frameworks.base_of_prepared(loader)
+        if not _native.has_ring():
+            _native.check_without_ring(options, is_generated=isinstance(getattr(loader, "dataset", loader), Generated))
         vars(self).update(
             vars(options),  # Lightning rebuilds a loader from attributes named like its arguments.
             loader=loader,
-            _is_prepared=base is not None,
-            # Reading ahead of Accelerate's other loaders would sync gradients on the wrong batch.
-            _engine=Engine(
-                loader if base is None else base,
-                options,
-                reads_ahead=base is not None or not frameworks.is_prepared(loader),
-            ),
-            _defaults=None if is_data_loader(loader) else DataLoader(frameworks.Batches(loader), batch_size=None),
+            _options=options,
+            _adapter=adapter_for(loader, options),
+            _skipped=0,
+            _defaults=None if is_data_loader(loader) else DataLoader(lightning.Batches(loader), batch_size=None),
         )
         vars(self)["dataset"] = self.dataset
+        accelerate.divert("prepare_data_loader", _prepare)
+        accelerate.divert("skip_first_batches", _skip_first_batches)
 
     loader: Any
-    _engine: Engine
+    _options: Options
+    _adapter: Adapter
+    _skipped: int
+
+    @property
+    def _engine(self) -> Engine:
+        return self._adapter.engine
 
     @property
     def device(self) -> torch.device | None:
@@ -90,11 +102,13 @@ class CudaPrefetcher(DataLoader[Any]):
         return self._engine.device or self._engine.options.device
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return frameworks.iterate_prepared(self.loader, self._engine) if self._is_prepared else self._engine.start()
+        if self._skipped:
+            self._engine.policy.skip(self._skipped)
+        return self._adapter.iterate()
 
     def __len__(self) -> int:
         exact = batches_of(self._engine.loader)
-        return len(self.loader) if exact is None else exact
+        return max((len(self.loader) if exact is None else exact) - self._skipped, 0)
 
     def __enter__(self) -> CudaPrefetcher:
         return self
@@ -104,30 +118,28 @@ class CudaPrefetcher(DataLoader[Any]):
 
     def close(self) -> None:
         """End the workers and free the ring and the cache. A later iter() starts afresh."""
-        self._engine.close()
+        self._adapter.close()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iter()'s epoch, and tell the sampler and the dataset, in the workers too."""
         check_count("epoch", epoch, 0)
-        if self._is_prepared:
-            self.loader.iteration = int(epoch)
-        self._engine.set_epoch(int(epoch))
+        self._adapter.set_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last delivered batch. Without `seed=` it holds none."""
-        return self._engine.state_dict()
+        """The position after the last delivered batch. Without `seed=` it is the loader's own state, if any."""
+        return self._adapter.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iter() go on from a saved position."""
-        self._engine.load_state_dict(state)
+        self._adapter.load_state_dict(state)
 
     def plan(self) -> Plan:
         """What runs where, and why anything stays on the CPU. Before the first batch it tries one."""
-        return plan_of(self._engine)
+        return plan_of(self._adapter.loading_engine)
 
     def report(self) -> Report:
         """Where the time has gone so far, and what to change."""
-        return report_of(self._engine)
+        return report_of(self._adapter.loading_engine)
 
     @property
     def multiprocessing_context(self) -> Any:
@@ -137,28 +149,66 @@ class CudaPrefetcher(DataLoader[Any]):
     def multiprocessing_context(self, context: Any) -> None:
         self.loader.multiprocessing_context = context
 
+    def _is_the_loaders(self, name: str) -> bool:
+        """Whether this attribute is to be read from the wrapped loader, and written to it."""
+        if "loader" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            return False
+        if not name.startswith("_"):
+            return True
+        return name in getattr(self.loader, "__dict__", ()) and not name.startswith(_NOT_FORWARDED)
+
     def __getattr__(self, name: str) -> Any:
         if name == "__dataset":  # Lightning's note of a loader's `dataset` argument.
-            name = "dataset"
-        if name.startswith("_") or "loader" not in vars(self):
+            return self.dataset
+        if name == "num_workers":
+            accelerate.refuse_rebuilding(sys._getframe(1))
+        if name != "multiprocessing_context" and not self._is_the_loaders(name):
             raise AttributeError(f"'CudaPrefetcher' object has no attribute {name!r}")
-        if name in frameworks.LOADER_ARGUMENTS and self._defaults is not None and not hasattr(self.loader, name):
+        if name in lightning.LOADER_ARGUMENTS and self._defaults is not None and not hasattr(self.loader, name):
             return getattr(self._defaults, name)
         return getattr(self.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in frameworks.LOADER_ARGUMENTS and self._defaults is None:
-            setattr(self.loader, name, value)
-        elif name == "loader" or name in Options.__dataclass_fields__:
+        if name == "loader" or name in Options.__dataclass_fields__:
             raise AttributeError(f"{name} is fixed when a CudaPrefetcher is made; make another")
-        else:
-            object.__setattr__(self, name, value)
+        if name == "dataset" and "loader" in vars(self):
+            self.loader.dataset = value
+        # A subclass's new attributes are its own, and so are those that the loader has no room for.
+        elif self._is_the_loaders(name) and (
+            hasattr(self.loader, name) or (type(self) is CudaPrefetcher and hasattr(self.loader, "__dict__"))
+        ):
+            setattr(self.loader, name, value)
+            return
+        object.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same settings and position, and none of the processes or memory."""
-        return {"loader": self.loader, "options": vars(self._engine.options), "state": self.state_dict()}
+        return {"loader": self.loader, "options": vars(self._options), "state": self._engine.state_dict()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         CudaPrefetcher.__init__(self, saved["loader"], **saved["options"])
         if saved["options"]["seed"] is not None:
             self.load_state_dict(saved["state"])
+
+
+def _prepare(prepare: Callable[..., Any], dataloader: Any, *arguments: Any, **named: Any) -> Any:
+    """Accelerate prepares the wrapped loader, and we wrap the result."""
+    if not isinstance(dataloader, CudaPrefetcher):
+        return prepare(dataloader, *arguments, **named)
+    if not is_data_loader(dataloader.loader):
+        raise TypeError("Accelerate can shard only a DataLoader; leave this CudaPrefetcher out of prepare()")
+    prepared = CudaPrefetcher(prepare(dataloader.loader, *arguments, **named), **vars(dataloader._options))
+    if dataloader.seed is not None and dataloader._engine.policy.position.upcoming() != (0, 0):
+        prepared.load_state_dict(dataloader.state_dict())
+    return prepared
+
+
+def _skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    if not isinstance(dataloader, CudaPrefetcher):
+        return skip(dataloader, num_batches)
+    if dataloader.seed is None:
+        return CudaPrefetcher(skip(dataloader.loader, num_batches), **vars(dataloader._options))
+    # The order is the engine's own, so the same engine starts its epoch later.
+    later = object.__new__(type(dataloader))
+    vars(later).update(vars(dataloader), _skipped=dataloader._skipped + num_batches)
+    return later

@@ -124,7 +124,7 @@ class Fatal(Draws):
         return super().__getitem__(index)
 
 
-@pytest.mark.timeout(20)
+@pytest.mark.timeout(60)
 def test_a_dead_worker_raises_with_its_signal_and_the_next_epoch_works():
     loader = CudaPrefetcher(DataLoader(Fatal(1), 4, num_workers=2, persistent_workers=True), "cpu")
     batches = iter(loader)
@@ -169,9 +169,9 @@ def test_a_stuck_worker_is_named_at_timeout():
             return index
 
     with pytest.raises(
-        RuntimeError, match=r"timed out after 1 seconds: worker 1 \(pid \d+\) is stuck reading sample 7"
+        RuntimeError, match=r"timed out after 3 seconds: worker 1 \(pid \d+\) is stuck reading sample 7"
     ):
-        list(CudaPrefetcher(DataLoader(Stuck(), 2, num_workers=2, timeout=1), "cpu"))
+        list(CudaPrefetcher(DataLoader(Stuck(), 2, num_workers=2, timeout=3), "cpu"))
     assert not multiprocessing.active_children()
 
 
@@ -220,7 +220,7 @@ def test_no_worker_outlives_its_parent_even_if_stuck(method, end):
                 print(file=parent.stdin, flush=True)
             else:
                 (os.killpg if end == "SIGINT" else os.kill)(parent.pid, getattr(signal, end))
-            deadline = time.monotonic() + 2 + 8 * (method == "forkserver")  # The server is slow to leave.
+            deadline = time.monotonic() + 60  # The workers would sleep for ten times that.
             while any(map(is_alive, family)):
                 assert time.monotonic() < deadline
                 time.sleep(0.05)

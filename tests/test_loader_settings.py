@@ -1,5 +1,6 @@
 """Without seed=, every DataLoader setting gives the unwrapped loader's batches, bit for bit."""
 
+import multiprocessing
 import os
 import time
 
@@ -124,13 +125,19 @@ def test_the_epoch_after_a_break_matches(setting, stop, persistent):
 
 
 class SlowFirst(Draws):
+    released = multiprocessing.RawValue("b", 0)
+
     def __getitem__(self, index):
-        time.sleep(0.7 * (index == 0))
+        while index == 0 and not self.released.value:
+            time.sleep(0.01)
         return index
 
 
 def test_out_of_order_delivers_what_is_ready_and_loses_nothing():
-    got = [int(batch) for batch in CudaPrefetcher(DataLoader(SlowFirst(12), num_workers=2, in_order=False), "cpu")]
+    got = []
+    for batch in CudaPrefetcher(DataLoader(SlowFirst(12), num_workers=2, in_order=False), "cpu"):
+        got.append(int(batch))
+        SlowFirst.released.value = 1
     assert got[0] != 0
     assert sorted(got) == list(range(12))
 

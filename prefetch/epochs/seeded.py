@@ -39,7 +39,8 @@ class Seeded:
         position, rank = self.position, rank_and_world()[0]
         position.begin()
         self._follow_samplers()
-        position.batch, self._skipped = self._skipped or position.batch, 0
+        if self._skipped:
+            position.batch, position.chosen, self._skipped = self._skipped, True, 0
         if self._opened is None:
             self._warn_of_a_repeat()
         epoch, start = self._opened = position.epoch, position.batch

@@ -8,15 +8,16 @@ from .._native import has_ring
 from .._options import Options
 from .base import Source
 from .generated import GeneratedSource
+from .hosted import HostedSource
 from .map import MapSource
 from .opaque import OpaqueSource
 from .rows import RowsSource
 from .stream import StreamSource
 
 # The first that accepts a loader reads it.
-_SOURCES: tuple[type[Source], ...] = (GeneratedSource, RowsSource, StreamSource, MapSource, OpaqueSource)
+_SOURCES: tuple[type[Source], ...] = (GeneratedSource, RowsSource, StreamSource, MapSource, HostedSource, OpaqueSource)
 
 
 def source_of(loader: Any, options: Options) -> Source:
-    kinds = (kind for kind in _SOURCES if has_ring() or not kind.takes_over)
+    kinds = (kind for kind in _SOURCES if has_ring() or not kind.needs_ring)
     return next(kind for kind in kinds if kind.accepts(loader, options))(loader, options)

@@ -76,6 +76,7 @@ class Reader:
 class Source:
     description: str  # For plan().
     takes_over = False  # Our workers run the loader's dataset and collate function.
+    needs_ring = False
     is_by_sample = False  # Python code runs for each sample.
 
     def __init__(self, loader: Any, options: Options) -> None:

@@ -29,7 +29,7 @@ _HUGE = 20_000_000  # Samples, at which torch's shuffle takes seconds and a giga
 
 class MapSource(Source):
     description = "sample by sample"
-    takes_over = True
+    takes_over = needs_ring = True
     is_by_sample = True
 
     @staticmethod
@@ -82,7 +82,6 @@ class MapReader(SampleReader):
 
     def __init__(self, loader: DataLoader[Any], images: ImageSetup) -> None:
         super().__init__(loader, images)
-        self._covers_dataset = covers_dataset(loader)
         self._replacements = Replacements(loader) if images.options.on_error == "replace" else None
         self._serial = -1
 

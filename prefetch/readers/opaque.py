@@ -55,6 +55,7 @@ class OpaqueReader(HookedReader):
 
     def __init__(self, loader: Any, images: ImageSetup) -> None:
         super().__init__(loader, images)
+        self.makes_new_tensors = getattr(loader, "gives_new_tensors", False) is True
         self._cursor = Cursor(loader)
 
     def begin(self, epoch: Epoch) -> None:

@@ -138,6 +138,7 @@ class RowsReader(MapReader):
         """A worker makes its own table, after its worker_init_fn."""
         super().__init__(loader, images)
         self._table = table
+        self._covers_dataset = covers_dataset(loader)
         # torch's own samplers give nothing that a gather cannot take.
         self.runs_user_code = not self._covers_dataset
         self._has_own_indices = stock_sampler(loader) is not None

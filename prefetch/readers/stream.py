@@ -24,7 +24,7 @@ from .samples import SampleReader
 
 class StreamSource(Source):
     description = "a stream"
-    takes_over = True
+    takes_over = needs_ring = True
     is_by_sample = True
 
     @staticmethod

@@ -60,6 +60,14 @@ class Packed(NamedTuple):
     images: ImageWork | None = None
 
 
+class PackedElsewhere(NamedTuple):
+    """What a reader gives in place of a batch if another library's worker has packed it."""
+
+    packed: Packed
+    structure: bytes  # For tree.loads.
+    data: torch.Tensor  # What would have been in the slot.
+
+
 @dataclass(slots=True)
 class Batch:
     """A task's outcome: tensors, an error, or with neither the end of the epoch."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from ..epochs.schedule import Schedule, Task
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.packing import Batch, Packed, copy_of, is_plain, pack
+from ..transport.packing import Batch, Packed, PackedElsewhere, copy_of, is_plain, pack
 from ..transport.stream import Stream
 from ..transport.writer import Writer
 
@@ -109,8 +110,13 @@ class InlineFeed:
             writer.begin(slot)
             if tensors is None:
                 value = reader.read(batch.task, stats, writer if self._copies else None)
-                tensors, batch.rebuild = tree.flatten(value, detached=True)
-            batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
+                if type(value) is PackedElsewhere:
+                    writer.allocate(len(value.data))[1][:] = value.data.numpy()
+                    batch.packed, batch.rebuild = value.packed, functools.partial(tree.loads, value.structure)
+                else:
+                    tensors, batch.rebuild = tree.flatten(value, detached=True)
+            if tensors is not None:
+                batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
             if writer.size:
                 batch.memory = ring.open(slot, writer.size)
                 ticket = ring.new_ticket()

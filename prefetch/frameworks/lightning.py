@@ -1,17 +1,15 @@
-"""What Lightning and Accelerate need from a loader."""
+"""Lightning rebuilds a loader from its attributes, and expects to find a DataLoader's on any."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ._torch_private import copy_of_loader
-from .engine import Engine
-from .readers.base import is_data_loader
+from .._torch_private import copy_of_loader
+from ..readers.base import is_data_loader
 
 LOADER_ARGUMENTS = frozenset(inspect.signature(DataLoader.__init__).parameters) - {"self"}
 
@@ -41,31 +39,3 @@ class Batches(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._batches)
-
-
-def is_prepared(loader: Any) -> bool:
-    return type(loader).__module__ == "accelerate.data_loader"
-
-
-def base_of_prepared(loader: Any) -> Any:
-    """The DataLoader inside one of Accelerate's, if we can do the wrapper's work ourselves."""
-    is_shard = is_prepared(loader) and type(loader).__name__ == "DataLoaderShard"
-    return loader.base_dataloader if is_shard and not loader.use_stateful_dataloader else None
-
-
-def iterate_prepared(prepared: Any, engine: Engine) -> Iterator[Any]:
-    """Accelerate syncs gradients when `end_of_dataloader` is set, so it must follow delivery, not reading."""
-    if engine.options.seed is None:
-        if prepared.rng_types is not None:
-            utilities = importlib.import_module("accelerate.utils")
-            utilities.synchronize_rng_states(prepared.rng_types, prepared.synchronized_generator)
-        engine.set_epoch(prepared.iteration)
-    prepared.begin()
-    try:
-        for number, batch in enumerate(run := engine.start()):
-            prepared.end_of_dataloader = run.is_at_end()
-            if number >= prepared.skip_batches:
-                yield batch
-        prepared.iteration += 1
-    finally:
-        prepared.end()

@@ -1,0 +1,104 @@
+"""Accelerate's loaders, and its two functions that would silently replace a CudaPrefetcher."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._options import Options
+from ..engine import Engine
+from .adapter import Adapter
+from .own_state import load_own_state, own_state
+
+_MODULE = "accelerate.data_loader"
+
+
+class PreparedAdapter(Adapter):
+    """Accelerate syncs gradients when `end_of_dataloader` is set, so that must follow delivery, not reading."""
+
+    @staticmethod
+    def accepts(loader: Any, options: Options) -> bool:
+        return type(loader).__module__ == _MODULE
+
+    def __init__(self, loader: Any, options: Options) -> None:
+        self._prepared = loader
+        self._is_stateful = getattr(loader, "use_stateful_dataloader", False)
+        # We can do a shard's own work. The others are iterated as they are, with no read-ahead.
+        self._takes_over = type(loader).__name__ == "DataLoaderShard" and not self._is_stateful
+        if options.device is None:
+            options = dataclasses.replace(options, device=getattr(loader, "device", None) or _device_of_state(loader))
+        self.engine = Engine(
+            loader.base_dataloader if self._takes_over else loader, options, reads_ahead=self._takes_over
+        )
+
+    def iterate(self) -> Iterator[Any]:
+        return self._iterate_shard() if self._takes_over else super().iterate()
+
+    def _iterate_shard(self) -> Iterator[Any]:
+        prepared, engine = self._prepared, self.engine
+        if engine.options.seed is None:
+            if prepared.rng_types is not None:
+                utilities = importlib.import_module("accelerate.utils")
+                utilities.synchronize_rng_states(prepared.rng_types, prepared.synchronized_generator)
+            engine.set_epoch(prepared.iteration)
+        prepared.begin()
+        try:
+            run = engine.start()
+            length = engine.source.order().exact_length() if engine.loader.in_order else None
+            for number, batch in enumerate(run):
+                is_last = run.is_at_end() if length is None else engine.policy.position.batch >= length
+                prepared.end_of_dataloader = is_last
+                if number >= prepared.skip_batches:
+                    yield batch
+            prepared.iteration += 1
+        finally:
+            prepared.end()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._prepared.iteration = epoch
+        super().set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return own_state(self.engine) if self._is_stateful else super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        return load_own_state(self.engine, state) if self._is_stateful else super().load_state_dict(state)
+
+
+def _device_of_state(loader: Any) -> Any:
+    """A loader that was prepared without device placement has no device of its own."""
+    state = importlib.import_module("accelerate.state").PartialState
+    return state().device if getattr(state, "_shared_state", None) else None
+
+
+def divert(name: str, handler: Callable[..., Any]) -> None:
+    """Has `handler(original, *arguments)` run in place of one of Accelerate's functions.
+
+    The function object itself is changed, since transformers and users' scripts hold it under names of their own.
+    """
+    function = getattr(sys.modules.get(_MODULE), name, None)
+    if not isinstance(function, types.FunctionType) or function.__closure__ or function.__code__ is _diverted.__code__:
+        return
+    original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    function.__wrapped__ = original  # type: ignore[attr-defined]
+    function.__kwdefaults__ = {"_handler": functools.partial(handler, original)}
+    function.__code__, function.__defaults__ = _diverted.__code__, None
+
+
+def _diverted(*arguments: Any, _handler: Callable[..., Any], **named: Any) -> Any:
+    return _handler(*arguments, **named)
+
+
+def refuse_rebuilding(reader: types.FrameType) -> None:
+    """Accelerate reads a loader's settings only to build a plain one, which divert() should have prevented."""
+    if reader.f_globals.get("__name__") == _MODULE:
+        raise RuntimeError(
+            "Accelerate is about to replace this CudaPrefetcher by a plain DataLoader. Import accelerate before "
+            "you make the CudaPrefetcher, or prepare the DataLoader first and wrap what you get."
+        )
