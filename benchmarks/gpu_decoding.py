@@ -3,6 +3,7 @@
 With no GPU, `pixels` and `mutants` run the kernels in Triton's interpreter, which takes several minutes.
 """
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 import argparse
@@ -14,26 +15,31 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 
-import simulated_gpu  # noqa: E402
+import simulated_gpu
 
 if not torch.cuda.is_available():
     simulated_gpu.prepare()
 
-import numpy as np  # noqa: E402
-from common import BATCH, HAS_GPU, needs_gpu, run  # noqa: E402
-from jpegs import random_window  # noqa: E402
-from scan_batches import Batch, decode_mutants, quick_interpreter  # noqa: E402
-from torchvision.transforms import RandomResizedCrop  # noqa: E402
+import numpy as np
+from common import BATCH, HAS_GPU, needs_gpu, photos, run, settled_cpu_seconds, standard
+from jpegs import random_window
+from scan_batches import Batch, decode_mutants, quick_interpreter
+from stubbed_cuda import stubbed
+from torch.utils.data import DataLoader
+from torchvision.transforms import RandomResizedCrop
 
-from prefetch import _jpeg  # noqa: E402
-from prefetch.images.decode.gpu import huffman, launches  # noqa: E402
-from prefetch.images.pixels import Window  # noqa: E402
+from prefetch import CudaPrefetcher, _jpeg
+from prefetch.images.decode.gpu import huffman, launches
+from prefetch.images.packing import ImageWork
+from prefetch.images.pixels import Window
+from prefetch.images.runner import ImageRunner, Images
 
 TARGETS = ("75", "80", "86", "89", "90", "100", "120", "gfx942")
 
@@ -52,6 +58,40 @@ def plain_jpegs(root: Path) -> tuple[list[bytes], list[Window], int]:
 def reasons(flags: list[int]) -> str:
     kinds = {"unsettled": huffman.UNSETTLED, "damaged": huffman.DAMAGED, "out of range": huffman.OUT_OF_RANGE}
     return ", ".join(f"{sum(bool(flag & bit) for flag in flags)} {name}" for name, bit in kinds.items())
+
+
+def worker(arguments: argparse.Namespace) -> None:
+    """One worker's CPU time on the standard recipe, with the same crops for all. The device's work is left out."""
+    sizes: dict[str, list[int]] = collections.defaultdict(list)
+    times: dict[str, list[float]] = collections.defaultdict(list)
+
+    def skip(_: ImageRunner, work: ImageWork, packed: torch.Tensor, *__: object) -> Images:
+        sizes[name].append(len(packed))
+        return Images([torch.empty(0) for buffer in work.program.buffers for _ in buffer.members])
+
+    with contextlib.nullcontext() if HAS_GPU else stubbed(), mock.patch.object(ImageRunner, "run", skip):
+        loaders = {}
+        for name in ("stock", "cpu", "gpu"):
+            draws = torch.Generator().manual_seed(0)
+            loader = DataLoader(photos(arguments.data, standard()), BATCH, num_workers=1, generator=draws)
+            loaders[name] = iter(loader if name == "stock" else CudaPrefetcher(loader, decode=name))
+            for _ in range(2):  # By then each slot's pages are in place.
+                next(loaders[name])
+        for _ in range(5):
+            for name, batches in loaders.items():
+                count, started = {"stock": 1, "cpu": 2, "gpu": 6}[name], settled_cpu_seconds(own=False)
+                for _ in range(count):
+                    next(batches)
+                times[name].append((settled_cpu_seconds(own=False) - started) / count / BATCH)
+    seconds = {name: statistics.median(taken) for name, taken in times.items()}
+    both = min(map(len, sizes.values()))
+    sent = {name: statistics.mean(found[1:both]) / BATCH for name, found in sizes.items()}
+    print(f"stock: {1000 * seconds['stock']:.2f} ms an image")
+    for name in sent:
+        print(
+            f'decode="{name}": {1000 * seconds[name]:.3f} ms an image, {seconds["stock"] / seconds[name]:.1f}x less; '
+            f"{sent[name] / 1000:.0f} KB an image through the ring, {sent[name] / sent['cpu']:.0%}"
+        )
 
 
 def pixels(arguments: argparse.Namespace) -> None:
@@ -117,4 +157,4 @@ def kernels(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run({"pixels": pixels, "mutants": mutants, "compiling": compiling, "kernels": kernels}, __doc__)
+    run({"worker": worker, "pixels": pixels, "mutants": mutants, "compiling": compiling, "kernels": kernels}, __doc__)

@@ -69,11 +69,11 @@ def test_only_the_restart_intervals_that_meet_the_window_are_sent():
     assert _scan.read(file, 160, 0, 176, 320).lanes * 15 < _scan.read(file, *whole(file)).lanes
 
 
-def test_the_cpu_takes_large_scans_and_whatever_is_over_a_batchs_working_memory(monkeypatch):
+def test_the_cpu_takes_large_scans_and_whatever_is_over_a_batchs_memory(monkeypatch):
     small, large = saved(picture(16, 16)), saved(picture(200, 200))
     files = [small, large, small, large, small]
     windows = [whole(file) for file in files]
-    monkeypatch.setattr(scans, "MOST_WORKING_BYTES", Batch(files[:3], windows[:3]).jobs[0].totals.working_bytes)
+    monkeypatch.setattr(scans, "MOST_DEVICE_BYTES", Batch(files[:3], windows[:3]).jobs[0].totals.device_bytes)
     assert [placed is not None for placed in Batch(files, windows).placed] == [True, True, True, False, False]
     monkeypatch.setattr(scans, "MOST_SCAN_BYTES", len(large))
     assert [placed is not None for placed in Batch(files, windows).placed] == [True, False, True, False, True]

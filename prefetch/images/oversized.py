@@ -10,6 +10,7 @@ from . import view as v
 from .ops import resample
 from .pixels import PACKED, Pixels, PixelsInMemory, Window, from_pil, interleaved, to_pil
 from .recorded import RecordedImage, stock
+from .sink import Sink
 from .view import Axis, View
 
 _FILTERS = {
@@ -21,10 +22,10 @@ _FILTERS = {
 }
 
 
-def shrunk(recorded: RecordedImage) -> RecordedImage:
+def shrunk(recorded: RecordedImage, sink: Sink) -> RecordedImage:
     """For a back end, the same image. Its calls no longer fit its origin."""
     view = recorded.first_view
-    if recorded.origin.on_device or not view.shrinks_a_large_photo:
+    if not view.shrinks_a_large_photo or recorded.origin.can_place_large(view.window(), sink):
         return recorded
     rows, columns = (axis._replace(low=0, high=axis.resized, origin=0, step=1, size=axis.resized) for axis in view[:2])
     small = stock(lambda: _resized(recorded.origin, view._replace(rows=rows, columns=columns, padding=v.UNPADDED)))

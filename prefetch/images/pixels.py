@@ -92,6 +92,10 @@ class Pixels:
         image.paste(part, (window.left, window.top))
         return image
 
+    def can_place_large(self, window: Window, sink: Sink) -> bool:
+        """Whether a large window may be placed as it is, because that costs the ring little."""
+        return self.on_device
+
     def place(self, window: Window, sink: Sink) -> Placed:
         """Put the window where the device can read it."""
         pixels = self.read(window)

@@ -40,6 +40,8 @@ def why_nothing_moves(dataset: Any, transforms: Transforms) -> str:
 
 
 def decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
+    if "gpu" in stats.decoders:
+        return "gpu", "only the crop window" + ("; other files on the CPU" if len(stats.decoders) > 1 else "")
     if "libjpeg-turbo" in stats.decoders:
         return "libjpeg-turbo", "only the crop window" + (
             "; other files by Pillow" if "pillow" in stats.decoders else ""

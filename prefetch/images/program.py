@@ -86,7 +86,7 @@ class _Compiler:
     def __init__(self, images: list[RecordedImage], sink: Sink) -> None:
         self._sink = sink
         self._levels: dict[Levels, int] = {}
-        self._sent = {id(image): shrunk(image) for image in images}
+        self._sent = {id(image): shrunk(image, sink) for image in images}
         # Each origin is sent once, however many views read it.
         windows = windows_of(list(self._sent.values()))
         self._places = {origin: origin.place(window, sink) for origin, window in windows.items()}

@@ -70,7 +70,7 @@ def plan_of(engine: Engine) -> Plan:
         rows.append(("cache", "host" if cache and cache.on_host else options.cache.where, held))
     decoder, how = decoder_of(stats, not no_offload)
     if stats.decoders or stats.transforms:
-        rows.append(("decode", here, f"{decoder}: {how}"))
+        rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
     moved, on_cpu = offloaded(stats.transforms), reasons(stats.transforms, CPU, HELD)
     backend = parts.runner.backend_name if parts and parts.runner else "Triton" if device.type == "cuda" else "PyTorch"
     for name in stats.transforms:

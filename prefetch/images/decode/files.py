@@ -37,8 +37,13 @@ _READ_AT_ONCE = 64 << 20
 class Files:
     """One loader's way from a file to its pixels."""
 
-    def __init__(self, recorder: Recorder, *, lazy: bool) -> None:
+    def __init__(self, recorder: Recorder, *, lazy: bool, on_gpu: bool = False) -> None:
         self._recorder = recorder
+        self._jpeg_class = jpeg.Jpeg
+        if on_gpu:
+            from .gpu.source import GpuJpeg  # Only here, since it needs an optional extension.
+
+            self._jpeg_class = GpuJpeg
         self._lazy = lazy and has_window_decoder() and can_defer_pillow()
         self._failure: tuple[Exception, str] | None = None
         self.are_read_again = False  # Whether the dataset has computed several views of one file.
@@ -52,7 +57,7 @@ class Files:
         size = jpeg.size_if_plain(data)
         if size is None:
             return None
-        return jpeg.Jpeg(data, *size, channels or jpeg.channels_of(data), self._recorder)
+        return self._jpeg_class(data, *size, channels or jpeg.channels_of(data), self._recorder)
 
     def open_now(self, path: Any) -> Image.Image:
         """What torchvision's pil_loader gives or raises."""

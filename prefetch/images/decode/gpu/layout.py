@@ -40,9 +40,9 @@ class Totals(NamedTuple):
     runs: int = 0
 
     @property
-    def working_bytes(self) -> int:
-        """The device memory that launches.py takes while it decodes so much."""
-        return 60 * self.lanes + 196 * self.blocks
+    def device_bytes(self) -> int:
+        """The memory that the pixels take, and launches.py while it makes them."""
+        return 60 * self.lanes + 196 * self.blocks + 4 * RUN_PIXELS * self.runs
 
 
 def words_in(packed: np.ndarray, header: int) -> np.ndarray:

@@ -1,9 +1,13 @@
-"""A worker's share of decoding on the GPU: it puts a JPEG's scan in the batch, in place of its pixels."""
+"""A worker's share of decoding on the GPU: it puts a JPEG's scan in the batch, in place of its pixels.
+
+It needs the optional extension, so import it only once that is known to be there.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
+from .... import _scan
 from ...pixels import SCRATCH, Placed, Window
 from ...sink import Sink
 from .decoder import ScanJob
@@ -11,8 +15,10 @@ from .layout import RUN_PIXELS, Totals
 
 # Most of a larger scan lies outside any crop, yet all of it would take pinned memory and cross the bus.
 MOST_SCAN_BYTES = 8 << 20
-# What one batch's kernels may take beside its pixels. 256 crops of ImageNet photos take about a sixth of it.
-MOST_WORKING_BYTES = 1 << 30
+# What decoding one batch may take. 256 crops of ImageNet photos take about a quarter of it.
+MOST_DEVICE_BYTES = 1 << 30
+# The share that may be promised to large photos. The rest is for the batch's other images, which are counted later.
+_LARGE_SHARE = 0.75
 
 
 class Scans:
@@ -21,17 +27,33 @@ class Scans:
     def __init__(self) -> None:
         self.rows: list[tuple[int, ...]] = []
         self.totals = Totals()
+        self.promised = 0
 
     def seal(self, sink: Sink) -> ScanJob:
         return ScanJob(sink.put(np.array(self.rows, np.int64)) if self.rows else 0, self.totals)
 
 
+def _read(file: bytes, window: Window) -> _scan.Scan | None:
+    scan = _scan.read(file, *window)
+    return scan if scan is not None and scan.size <= MOST_SCAN_BYTES else None
+
+
+def promise_room(file: bytes, window: Window, sink: Sink) -> bool:
+    """Whether the GPU has room for a large window. If not, the worker had better shrink it than send its pixels."""
+    scan, scans = _read(file, window), sink.prelude(Scans)
+    if scan is None:
+        return False
+    size = Totals(1, scan.lanes, scan.blocks, -(-window.height * window.width // RUN_PIXELS)).device_bytes
+    if scans.promised + size > _LARGE_SHARE * MOST_DEVICE_BYTES:
+        return False
+    scans.promised += size
+    return True
+
+
 def place_scan(file: bytes, window: Window, sink: Sink) -> Placed | None:
     """Have the GPU decode this window of a plain JPEG, as four bytes a pixel. None leaves it to the CPU."""
-    from prefetch import _scan  # Only here, since the extension is optional.
-
-    scan = _scan.read(file, *window)
-    if scan is None or scan.size > MOST_SCAN_BYTES:
+    scan = _read(file, window)
+    if scan is None:
         return None
     scans = sink.prelude(Scans)
     images, lanes, blocks, runs = scans.totals
@@ -39,7 +61,7 @@ def place_scan(file: bytes, window: Window, sink: Sink) -> Placed | None:
     width = right - left
     pixels = (bottom - top) * width
     totals = Totals(images + 1, lanes + scan.lanes, blocks + scan.blocks, runs - (-pixels // RUN_PIXELS))
-    if totals.working_bytes > MOST_WORKING_BYTES:
+    if totals.device_bytes > MOST_DEVICE_BYTES:
         return None
     header, memory = sink.allocate(scan.size)
     scan.write(memory)
