@@ -134,7 +134,9 @@ def _known(name: str, of_recorded: Callable[[RecordedTensor], Any]) -> property:
     return property(get)
 
 
-class Deferred(torch.Tensor, metaclass=_LikeTheRealClass):
+class Deferred(torch.Tensor):
+    """The base of the stand-ins' classes, of which there is one for each real class."""
+
     shape = _known("shape", lambda recorded: torch.Size(recorded.shape))  # type: ignore[assignment]
     ndim = _known("ndim", lambda recorded: len(recorded.shape))  # type: ignore[assignment]
     dtype = _known("dtype", lambda recorded: recorded.dtype)  # type: ignore[assignment]
@@ -183,18 +185,15 @@ class Deferred(torch.Tensor, metaclass=_LikeTheRealClass):
         return _turned_real(self, "deepcopy").__deepcopy__(memo)
 
 
-def _tv_class(kind: type) -> type[Deferred]:
+def _class_for(kind: type) -> type[Deferred]:
     # tv_tensors.wrap(pixels, like=stand_in) calls `wrap`, or as_subclass in older versions.
     def wrap(tensor: torch.Tensor, like: Any, **kwargs: Any) -> Any:
         return tensor.as_subclass(kind)
 
-    return _LikeTheRealClass(kind.__name__, (Deferred, kind), {"wrap": staticmethod(wrap)})
+    return _LikeTheRealClass(kind.__name__, (Deferred, kind), {"wrap": staticmethod(wrap), "__module__": __name__})
 
 
-_CLASSES: dict[type, type[Deferred]] = {
-    torch.Tensor: Deferred,
-    **{kind: _tv_class(kind) for kind in (tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)},
-}
+_CLASSES = {kind: _class_for(kind) for kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)}
 _REAL_CLASSES = {stand_in: kind for kind, stand_in in _CLASSES.items()}
 
 
