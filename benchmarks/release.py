@@ -34,7 +34,7 @@ def _next_times(root: Path, recipe: object) -> Iterator[float]:
         # The caller's work does not depend on the photos' size, and small ones are ready sooner.
         dataset = photos(write_photos(Path(folder), 16, shrink=8), recipe)
         with CudaPrefetcher(DataLoader(dataset, BATCH, shuffle=True, num_workers=2)) as loader:
-            batches, profile = iter(loader), cProfile.Profile()
+            batches, profile = iter(loader), cProfile.Profile(time.thread_time)
             for _ in range(12):
                 next(batches)
             try:
