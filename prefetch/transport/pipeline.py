@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -14,22 +15,31 @@ from ..epochs.schedule import Schedule
 from .feed import Feed
 from .packing import Batch
 from .staging import Stager
-from .stream import NOTHING, Context, Stream
+from .stream import Stream
 
 if TYPE_CHECKING:
     from .ring import Ring
 
 Result = TypeVar("Result")
 
+_UNFINISHED = operator.attrgetter("unfinished")
 
-class _NvtxRange:
-    def __init__(self, name: str) -> None:
-        torch.cuda.nvtx.range_push(name)
 
-    def __enter__(self) -> None: ...
+def _profiled(name: str, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    with torch.profiler.record_function(name):  # Under emit_nvtx too.
+        return work(*args, **kwargs)
 
-    def __exit__(self, *_: object) -> None:
+
+def _ranged(name: str, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    torch.cuda.nvtx.range_push(name)
+    try:
+        return work(*args, **kwargs)
+    finally:
         torch.cuda.nvtx.range_pop()
+
+
+def _unnamed(name: str, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+    return work(*args, **kwargs)
 
 
 class Pipeline:
@@ -80,19 +90,14 @@ class Pipeline:
         return due
 
     def _stage_one(self, block: bool) -> bool:
-        with self._named("prefetch.load"):
-            batch = self.feed.take(block=block)
+        named = _profiled if is_profiling() else _ranged if self._stream.is_async else _unnamed
+        batch = named("prefetch.load", self.feed.take, block=block)
         if batch is None:
             return False
-        with self._named("prefetch.stage"):
-            self._stager.stage(batch, self.ring, finishes=all(ahead.unfinished is None for ahead in self._staged))
-        self._staged.append(batch)
+        staged = self._staged
+        named("prefetch.stage", self._stager.stage, batch, self.ring, finishes=not any(map(_UNFINISHED, staged)))
+        staged.append(batch)
         return True
-
-    def _named(self, name: str) -> Context:
-        if is_profiling():  # Under emit_nvtx too.
-            return torch.profiler.record_function(name)
-        return _NvtxRange(name) if self._stream.is_async else NOTHING
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
         """The caller's modes would leak into batches that it gets later, in other modes."""

@@ -52,7 +52,9 @@ class _Opened:
 
     def is_oversize(self) -> bool:
         room = len(self.array)
-        return room > 16 * _GRAIN and any(
+        if room <= max(16 * _GRAIN, _OVERSIZES[-1][0] * self.sizes[-1]):
+            return False
+        return any(
             len(self.sizes) >= batches and all(times * size < room for size in islice(reversed(self.sizes), batches))
             for times, batches in _OVERSIZES
         )
