@@ -1,8 +1,11 @@
 """The C++ extensions. Everything else about the package is in pyproject.toml.
 
 Each is optional: one that does not compile is left out, and docs/install.md says what happens without it.
+With PREFETCH_REQUIRE_EXTENSIONS=1 that is an error, as it must be for a wheel that others will install.
 """
 
+import os
+import sys
 from pathlib import Path
 
 from pybind11.setup_helpers import Pybind11Extension
@@ -17,7 +20,7 @@ def extension(name: str, *headers: str, libraries: tuple[str, ...] = (), flags: 
         libraries=list(libraries),
         extra_compile_args=["-O3", *flags],
         cxx_std=17,
-        optional=True,
+        optional=os.environ.get("PREFETCH_REQUIRE_EXTENSIONS") != "1",
     )
 
 
@@ -29,4 +32,5 @@ extensions = [
     extension("pixels", "pixels/*.h", flags=("-ffp-contract=off", "-fno-trapping-math")),
 ]
 
-setup(ext_modules=extensions)
+# The ring needs Linux, and the other extensions serve only loaders that have one.
+setup(ext_modules=extensions if sys.platform == "linux" else [], options={"build_ext": {"parallel": len(extensions)}})
