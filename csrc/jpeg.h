@@ -17,13 +17,7 @@
 #error "window decoding needs libjpeg-turbo"
 #endif
 
-// This header shows where libjpeg keeps its entropy decoder. Without it, libjpeg's own does the work.
-#if __has_include(<jpegint.h>)
-#include <jpegint.h>
-
 #include "jpeg_huffman.h"
-#define PREFETCH_OWN_HUFFMAN
-#endif
 
 namespace prefetch::jpeg {
 
@@ -142,7 +136,7 @@ class Decoder {
     JDIMENSION first = window.left - std::min(window.left, kMargin);
     JDIMENSION columns = std::min(width(), window.left + window.width + kMargin) - first;
     if (columns < width()) jpeg_crop_scanline(&info_, &first, &columns);
-    replace_entropy_decoder();
+    replace_entropy_decoder(first, columns);
     if (window.top > 0) jpeg_skip_scanlines(&info_, window.top);
 
     constexpr uint32_t kRows = 16;
@@ -159,26 +153,33 @@ class Decoder {
     return true;
   }
 
-#ifdef PREFETCH_OWN_HUFFMAN
-  void replace_entropy_decoder() {
+  // libjpeg calls its entropy decoder through this. The rest of that private struct varies, but
+  // these two members have come first in every release.
+  struct EntropyMethods {
+    void (*start_pass)(j_decompress_ptr);
+    boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
+  };
+
+  // `first` and `columns` are the pixels of each row that libjpeg will put out.
+  void replace_entropy_decoder(uint32_t first, uint32_t columns) {
+    uint32_t mcu_width = DCTSIZE * (info_.num_components == 1 ? 1 : info_.max_h_samp_factor);
+    first_used_ = first / mcu_width, last_used_ = (first + columns - 1) / mcu_width;
     huffman_.start(info_);
-    // libjpeg asks for every MCU in turn: with no blocks above the window, and with unused ones beside it.
-    info_.entropy->decode_mcu = [](j_decompress_ptr info, JBLOCKROW* blocks) -> boolean {
-      Decoder& self = *static_cast<Decoder*>(info->client_data);
-      uint32_t number = self.mcus_++, column = self.column_;
-      self.column_ = column + 1 == info->MCUs_per_row ? 0 : column + 1;
-      bool is_used = blocks && column >= info->master->first_iMCU_col && column <= info->master->last_iMCU_col;
-      if (is_used && !self.huffman_.decode(number, blocks)) longjmp(self.escape_, 1);
-      return TRUE;
-    };
+    reinterpret_cast<EntropyMethods*>(info_.entropy)->decode_mcu = decode_mcu;
+  }
+
+  // libjpeg asks for every MCU in turn: with no blocks above the window, and with unused ones beside it.
+  static boolean decode_mcu(j_decompress_ptr info, JBLOCKROW* blocks) {
+    Decoder& self = *static_cast<Decoder*>(info->client_data);
+    uint32_t number = self.mcus_++, column = self.column_;
+    self.column_ = column + 1 == info->MCUs_per_row ? 0 : column + 1;
+    bool is_used = blocks && column >= self.first_used_ && column <= self.last_used_;
+    if (is_used && !self.huffman_.decode(number, blocks)) longjmp(self.escape_, 1);
+    return TRUE;
   }
 
   HuffmanDecoder huffman_;
-  uint32_t mcus_ = 0, column_ = 0;
-#else
-  void replace_entropy_decoder() {}
-#endif
-
+  uint32_t mcus_ = 0, column_ = 0, first_used_ = 0, last_used_ = 0;
   jpeg_decompress_struct info_{};
   jpeg_error_mgr errors_{};
   jmp_buf escape_;

@@ -117,6 +117,13 @@ void lookup(Canvas& canvas, PyObject* arguments) {
   canvas.lookup(tables);
 }
 
+void permute(Canvas& canvas, PyObject* arguments) {
+  std::array<int, 3> sources;
+  parse(arguments, "iii", &sources[0], &sources[1], &sources[2]);
+  WithoutGil released;
+  canvas.permute(sources);
+}
+
 void sharpen(Canvas& canvas, PyObject* arguments) {
   double factor;
   parse(arguments, "d", &factor);
@@ -202,8 +209,9 @@ void destroy(PyObject* self) {
 }
 
 #define METHOD(name) {#name, method<name>, METH_VARARGS, nullptr}
-PyMethodDef methods[] = {METHOD(load),    METHOD(resample), METHOD(colour), METHOD(tone),  METHOD(lookup),
-                         METHOD(sharpen), METHOD(box_blur), METHOD(warp),   METHOD(store), {}};
+PyMethodDef methods[] = {METHOD(load),    METHOD(resample), METHOD(colour),   METHOD(tone), METHOD(lookup),
+                         METHOD(permute), METHOD(sharpen),  METHOD(box_blur), METHOD(warp), METHOD(store),
+                         {}};
 PyType_Slot type_slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                             {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                             {Py_tp_methods, methods},

@@ -2,16 +2,19 @@
 
 import os
 import platform
+import random
 import subprocess
 from pathlib import Path
 
 import pytest
 from helpers import picture
+from PIL import Image
 
 from prefetch.images.decode.files import has_window_decoder
 
 ROOT = Path(__file__).parent.parent
-ADDRESS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+FUZZ_COUNT = int(os.environ.get("FUZZ_COUNT", 20_000))
 
 
 def build_and_run(tmp_path, name, flags, *arguments):
@@ -40,13 +43,23 @@ def test_the_ring_under_stress(tmp_path, flags):
 def test_the_decoder_survives_mutated_files(tmp_path):
     settings = [{"subsampling": n} for n in range(3)] + [
         {"restart_marker_blocks": 2},
-        {"optimize": True},
+        {"optimize": True, "quality": 100},
         {"progressive": True},
     ]
     files = []
     for number, options in enumerate(settings * 2):
         files.append(tmp_path / f"{number}.jpg")
         picture(9 + 7 * number, 80 - 6 * number, number, "L" if number == 7 else "RGB").save(files[-1], **options)
-    count = int(os.environ.get("FUZZ_COUNT", 20_000))
-    _, accepted, decoded = build_and_run(tmp_path, "jpeg_fuzz", [*ADDRESS, "-ljpeg"], count, 0, *files)
-    assert accepted > decoded > count / 20
+    # Noise has long codes, blocks with no end mark, and more bytes than the decoder unstuffs at once.
+    for number, options in enumerate([{"subsampling": 0}, {"restart_marker_rows": 3}]):
+        files.append(tmp_path / f"noise{number}.jpg")
+        Image.frombytes("RGB", (90, 70), random.Random(0).randbytes(18900)).save(files[-1], quality=100, **options)
+    _, accepted, decoded = build_and_run(tmp_path, "jpeg_fuzz", [*ADDRESS, "-ljpeg"], FUZZ_COUNT, 0, *files)
+    assert accepted > decoded > FUZZ_COUNT / 20
+
+
+@pytest.mark.timeout(3600)
+def test_the_canvas_survives_any_step_and_its_vectors_agree_with_plain_code(tmp_path):
+    done, refused = build_and_run(tmp_path, "pixels_fuzz", [*ADDRESS, "-ffp-contract=off"], FUZZ_COUNT // 4, 0)
+    assert done > FUZZ_COUNT / 2
+    assert refused > 0

@@ -75,6 +75,13 @@ class Canvas {
     for (int c = 0; c < image().channels; ++c) look_up(image_.plane(c), image_.area(), tables[c]);
   }
 
+  void permute(std::array<int, 3> sources) {
+    for (int source : sources) require(0 <= source && source < 3, "there are three channels");
+    spare_.reset(image().channels, image_.height, image_.width);
+    for (int c = 0; c < image_.channels; ++c) memcpy(spare_.plane(c), image_.plane(sources[c]), image_.area());
+    std::swap(image_, spare_);
+  }
+
   void sharpen(double factor) {
     into_spare(image_.height, image_.width, [&](auto) { pixels::sharpen(image_, float(factor), spare_); });
   }

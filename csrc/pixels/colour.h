@@ -76,11 +76,11 @@ PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
     blue = value;
   });
   each_colour(image, [=](int& red, int& green, int& blue) {
-    int position = ((red + turn) & 255) * 6, sector = position * 0x8081 >> 23, value = blue;
-    float within = float(position - sector * 255) / 255, saturation = float(green) / 255;
-    auto less = [&](double share) { return int(value * (1 - share) + 0.5); };
+    int position = ((red + turn) & 255) * 6, sector = int(float(position) / 255), value = blue;
+    float within = float(position - sector * 255) / 255.0f, saturation = float(green) / 255;
+    auto less = [value](double share) { return int(value * (1 - share) + 0.5); };
     int least = less(saturation), falling = less(saturation * within), rising = less(saturation * (1.0 - within));
-    int middle = pick(sector & 1, falling, rising);
+    int middle = pick((sector & 1) != 0, falling, rising);
     // A channel is greatest in the two sectors from `first`, and in between in the one on either side.
     auto channel = [&](int first) {
       int since = sector - first + 6;

@@ -82,5 +82,3 @@ def _before_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork)
-
-copy_out = HostMemory().copy_out

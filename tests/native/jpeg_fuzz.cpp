@@ -1,5 +1,6 @@
 // Decodes random windows of mutated JPEGs: jpeg_fuzz COUNT SEED FILE...
 // Buffers are allocated at their exact size, so AddressSanitizer sees any access past them.
+// Whatever is decoded must equal what libjpeg makes of the whole file by itself, as it does for Pillow.
 #include <unistd.h>
 
 #include <cstdlib>
@@ -12,6 +13,33 @@
 
 using File = std::vector<uint8_t>;
 namespace jpeg = prefetch::jpeg;
+
+// Empty if libjpeg gives up. Like Pillow, it goes on after warnings.
+File decode_plainly(jpeg::Bytes file, jpeg::Window window) {
+  static jmp_buf escape;
+  static File out, row;
+  jpeg_decompress_struct info{};
+  jpeg_error_mgr errors;
+  info.err = jpeg_std_error(&errors);
+  errors.error_exit = [](j_common_ptr) { longjmp(escape, 1); };
+  errors.emit_message = [](j_common_ptr, int) {};
+  out.clear();
+  if (setjmp(escape) == 0) {
+    jpeg_create_decompress(&info);
+    jpeg_mem_src(&info, file.data, file.size);
+    jpeg_read_header(&info, TRUE);
+    info.out_color_space = JCS_RGB;
+    jpeg_start_decompress(&info);
+    row.resize(size_t{info.output_width} * 3);
+    for (uint32_t y = 0; y < window.top + window.height; ++y) {
+      JSAMPROW rows = row.data();
+      jpeg_read_scanlines(&info, &rows, 1);
+      if (y >= window.top) out.insert(out.end(), rows + window.left * 3, rows + (window.left + window.width) * 3);
+    }
+  }
+  jpeg_destroy_decompress(&info);
+  return out;
+}
 
 int main(int count, char** arguments) {
   std::vector<File> originals;
@@ -47,7 +75,9 @@ int main(int count, char** arguments) {
     window.height = 1 + below(std::min(header.height() - window.top, 300u));
     window.width = 1 + below(std::min(header.width() - window.left, 300u));
     File out(size_t{window.height} * window.width * 3);
-    decoded += jpeg::Decoder().decode(bytes, window, out.data());
+    if (!jpeg::Decoder().decode(bytes, window, out.data())) continue;
+    ++decoded;
+    if (out != decode_plainly(bytes, window)) return fprintf(stderr, "libjpeg differs in round %ld\n", round);
   }
   printf("%ld mutants, %ld accepted, %ld decoded\n", total, accepted, decoded);
 }

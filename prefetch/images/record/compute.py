@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from ..backends import native
 from ..recorded import RecordedImage, RecordedTensor
 
 
 def pixels_of(recorded: RecordedImage) -> Any:
     """A new PIL image, or a new tensor of channels x height x width."""
-    return recorded.replay()
+    return native.compute(recorded)
 
 
 def tensor_of(recorded: RecordedTensor) -> torch.Tensor:

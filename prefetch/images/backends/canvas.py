@@ -1,0 +1,128 @@
+"""Takes one recorded image through its steps in C++ (csrc/pixels), with Pillow's arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..levels import RAW, Levels
+from ..ops import colour, homography
+from ..pixels import Window
+from ..recorded import RecordedImage, Step
+from ..view import Axis, View
+from . import pillow_check
+
+if TYPE_CHECKING:
+    from ..._pixels import Canvas
+
+_pixels: Any = importlib.import_module("prefetch._pixels") if importlib.util.find_spec("prefetch._pixels") else None
+
+# NumPy has no bfloat16, and a table lookup only moves bits.
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+_RUN: dict[str, Callable[[Canvas, Any], None]] = {
+    "colour": lambda canvas, step: canvas.colour(step.parameters[0], *step.parameters[2:]),
+    "tone": lambda canvas, step: canvas.tone(step.parameters[0], step.parameters[3]),
+    "sharpen": lambda canvas, step: canvas.sharpen(step.parameters[0]),
+    "lookup": lambda canvas, step: canvas.lookup(step.data),
+    "permute": lambda canvas, step: canvas.permute(*step.parameters),
+    "box_blur": lambda canvas, step: canvas.box_blur(step.parameters[4:], step.parameters[1:4], step.parameters[0]),
+    "warp": lambda canvas, step: canvas.warp(
+        step.height, step.width, step.parameters[0], step.parameters[1:4], step.parameters[4:]
+    ),
+}
+
+# These ops also stand for torchvision's tensor code, whose arithmetic is another.
+_IS_PILLOWS: dict[str, Callable[[tuple[float, ...]], bool]] = {
+    "colour": lambda parameters: parameters[1] == colour.PILLOW or parameters[0] >= colour.POSTERIZE,
+    "tone": lambda parameters: parameters[1] == colour.PILLOW,
+    "sharpen": lambda parameters: parameters[1] == colour.PILLOW,
+    "warp": lambda parameters: parameters[0] <= homography.BICUBIC,
+}
+
+_tables: weakref.WeakKeyDictionary[Levels, dict[torch.dtype, np.ndarray]] = weakref.WeakKeyDictionary()
+
+
+def is_built() -> bool:
+    return _pixels is not None
+
+
+def new_canvas() -> Canvas:
+    """It keeps its memory from image to image, and belongs to one thread."""
+    return _pixels.Canvas()
+
+
+@functools.cache
+def _is_trusted(op: str) -> bool:
+    return is_built() and pillow_check.agrees(op, new_canvas())
+
+
+def can_draw(recorded: RecordedImage) -> bool:
+    for step in recorded.steps:
+        if type(step) is Step:
+            if step.op not in _RUN or (step.op in _IS_PILLOWS and not _IS_PILLOWS[step.op](step.parameters)):
+                return False
+            if not _is_trusted(step.op):
+                return False
+        elif not _is_trusted("resize" if step.method else "copy"):  # type: ignore[union-attr]
+            return False
+    return True
+
+
+def bits_of(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.view(_BITS[tensor.element_size()]).numpy()
+
+
+def table_of(levels: Levels, dtype: torch.dtype) -> np.ndarray:
+    tables = _tables.get(levels) or _tables.setdefault(levels, {})
+    if dtype not in tables:
+        tables[dtype] = bits_of(levels.table.to(dtype).contiguous())
+    return tables[dtype]
+
+
+def load(canvas: Canvas, pixels: np.ndarray, window: Window, view: View) -> None:
+    """`pixels` are the window of the view's input, as height x width x channels."""
+    if not 0 < pixels.strides[1] <= 4:
+        pixels = np.ascontiguousarray(pixels)
+    canvas.load(pixels, window.top, window.left, view)
+
+
+def draw(
+    canvas: Canvas, recorded: RecordedImage, pixels: np.ndarray, window: Window, out: np.ndarray, dtype: torch.dtype
+) -> None:
+    """`out` has the bits of a channels x height x width tensor of `dtype`, in any layout."""
+    load(canvas, pixels, window, recorded.first_view)
+    for step in recorded.steps[1:]:
+        if isinstance(step, Step):
+            _RUN[step.op](canvas, step)
+        else:
+            canvas.resample(step)
+    canvas.store(table_of(recorded.levels, dtype), out)
+    if recorded.has_value_padding:
+        view: View = recorded.steps[-1]  # type: ignore[assignment]
+        values = torch.tensor(view.fill[: len(out)], dtype=torch.float64, device="cpu").to(recorded.levels.dtype)
+        fill = bits_of(values.to(dtype))[:, None, None]
+        out[:, _is_padding(view.rows)] = fill
+        out[:, :, _is_padding(view.columns)] = fill
+    for top, left, height, width, values in recorded.erasures:
+        out[:, top : top + height, left : left + width] = bits_of(values.to(dtype))
+
+
+def _is_padding(axis: Axis) -> np.ndarray:
+    positions = axis.origin + axis.step * np.arange(axis.size)
+    return (positions < axis.low) | (positions >= axis.high)
+
+
+def resample(pixels: np.ndarray, window: Window, view: View) -> np.ndarray:
+    """What a view makes of the window of its input. Both are height x width x channels."""
+    canvas, out = new_canvas(), np.empty((view.height, view.width, pixels.shape[2]), np.uint8)
+    load(canvas, pixels, window, view)
+    canvas.store(table_of(RAW[pixels.shape[2]], torch.uint8), out.transpose(2, 0, 1))
+    return out
