@@ -11,10 +11,21 @@ from .datasets.arrays import ArrayDataset
 from .datasets.generated import Generated
 from .datasets.sharded import Sharded
 from .prefetcher import CudaPrefetcher
+from .tools.compare import compare
 from .tools.diagnose import diagnose
 from .tools.preview import preview
 
-__all__ = ["ArrayDataset", "Cache", "CudaPrefetcher", "Generated", "ImageDecodeError", "Sharded", "diagnose", "preview"]
+__all__ = [
+    "ArrayDataset",
+    "Cache",
+    "CudaPrefetcher",
+    "Generated",
+    "ImageDecodeError",
+    "Sharded",
+    "compare",
+    "diagnose",
+    "preview",
+]
 
 _moved.keep_old_names()
 for _public in (ArrayDataset, Cache, CudaPrefetcher, Generated, Sharded):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from ._native import has_ring
-from ._options import Options
 from .epochs.schedule import Schedule
 from .images.cache.owner import ImageCache
 from .images.runner import ImageRunner
@@ -27,9 +26,11 @@ if TYPE_CHECKING:
 
 
 class Assembly:
-    def __init__(self, options: Options, device: torch.device, stream: Stream, closing: threading.Event) -> None:
+    def __init__(self, source: Source, device: torch.device, stream: Stream, closing: threading.Event) -> None:
+        options = source.options
         self._stream = stream
-        self.images = ImageSetup.of(options, device)
+        has_images = source.is_by_sample or options.augment is not None
+        self.images = ImageSetup.of(options, device, may_have_images=has_images)
         self.cache: DataCache | None = None
         self.runner: ImageRunner | None = None
         self._options = options

@@ -74,7 +74,7 @@ class Engine:
                 if self.device is None:
                     self.device = self.options.resolve_device()
                     self.stream = stream_for(self.device, self.options.depth)
-                self.parts = Assembly(self.options, self.device, self.stream, self._closing)
+                self.parts = Assembly(self.source, self.device, self.stream, self._closing)
             self.parts.prepare(self.source)
             if self.checks:
                 self.checks.before_epoch(self.source)

@@ -31,8 +31,8 @@ class CudaPrefetcher(DataLoader[Any]):
     Args:
         loader: A DataLoader, or any iterable of batches.
         device: The default is the CUDA device that is current at the first iter(), else the CPU.
-        offload: Run the dataset's own torchvision transform on the device. "auto" does so on a GPU.
-            True does so on any device, and raises if nothing can move.
+        offload: Take over the dataset's image operations. "auto" runs them on a GPU, and elsewhere runs in
+            C++ those that give exactly the stock result. True takes all that it can, and raises if that is none.
         augment: More torchvision transforms, drawn per sample and run on the device, for a dataset
             that yields PIL images or uint8 tensors.
         batch_transform: Takes each batch on the device and returns another, on the side stream.

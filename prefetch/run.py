@@ -100,7 +100,8 @@ class Run:
         engine.meter.add(batch.stats, task.batches, arrived, is_first)
         self._source.after_batch(self._taken)
         if engine.checks:
-            engine.checks.after_batch(self._source, batch, engine.meter, self._stream.is_async)
+            assert engine.parts is not None
+            engine.checks.after_batch(self._source, batch, engine.meter, engine.parts.images)
         position.batch = task.number
         if task.batches == 1:
             return [value]

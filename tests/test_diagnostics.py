@@ -1,6 +1,7 @@
 """Each planted cause is named first. The plants are large, so that a busy machine changes no verdict."""
 
 import json
+import random
 import time
 
 import pytest
@@ -8,10 +9,10 @@ import torch
 from helpers import MEAN, STD, Pictures, assert_same, generator_states, picture, seed_all
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
-from torchvision import transforms
+from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
 
-from prefetch import CudaPrefetcher, diagnose, preview
+from prefetch import CudaPrefetcher, compare, diagnose, preview
 from prefetch.tools import causes
 
 SMALL = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
@@ -180,3 +181,130 @@ def test_preview_shows_the_batch_and_disturbs_nothing(tmp_path):
 def test_preview_without_images_says_so(tmp_path):
     with pytest.raises(ValueError, match=r"holds \(1, 1\)"):
         preview(DataLoader(Costly()), tmp_path / "sheet.png")
+
+
+def sheet_of(samples, path, **settings):
+    preview(DataLoader(samples, len(samples), **settings), path / "sheet.png")
+    sheet = Image.open(path / "sheet.png")
+    return lambda tile, x, y: sheet.getpixel((4 + 164 * tile + x, 4 + y))
+
+
+def test_preview_draws_stacked_masks_over_their_images(tmp_path):
+    masks = torch.zeros(2, 16, 16, dtype=torch.int64)
+    masks[0, :8], masks[1, 8:] = 1, 1
+    pixel = sheet_of([(torch.zeros(3, 16, 16), mask) for mask in masks], tmp_path)
+    assert [pixel(tile, 80, y) for tile in (0, 1) for y in (40, 120)] == [
+        (128, 0, 0),
+        (0, 0, 0),
+        (0, 0, 0),
+        (128, 0, 0),
+    ]
+
+
+def test_preview_takes_a_detectors_batch_of_unequal_sizes(tmp_path):
+    def sample(height, width):
+        masks = torch.zeros(1, height, width, dtype=torch.uint8)
+        masks[0, :5, :5] = 1
+        boxes = tv_tensors.BoundingBoxes([[10, 10, 10, 5]], format="XYWH", canvas_size=(height, width))
+        return torch.zeros(3, height, width), {"boxes": boxes, "masks": tv_tensors.Mask(masks), "labels": torch.ones(1)}
+
+    pixel = sheet_of([sample(20, 40), sample(80, 30)], tmp_path, collate_fn=lambda batch: tuple(zip(*batch)))
+    assert [pixel(0, 5, 5), pixel(0, 60, 40), pixel(0, 60, 50), pixel(0, 80, 120)] == [
+        (128, 0, 0),
+        (255, 0, 0),
+        (0, 0, 0),
+        (255, 255, 255),
+    ]
+    assert [pixel(1, 5, 5), pixel(1, 30, 20), pixel(1, 120, 80)] == [(128, 0, 0), (255, 0, 0), (255, 255, 255)]
+
+
+def evidence(**changes):
+    stages = {"read": 0, "decode": 9, "transform": 0, "dataset": 1, "collate": 0}
+    facts = causes.Evidence(0.5, 0, stages, 10, 3, 1, 4, 4, 100, 10, True, False, "", False, False)
+    return causes.causes(causes.Evidence(**{**vars(facts), **changes}))
+
+
+def test_waiting_for_a_core_is_not_taken_for_slow_storage():
+    assert [advice.cause for advice in evidence(queued=6.9)] == ["slow-decoding", "busy-cores"]
+    assert evidence(queued=0.1)[0].cause == "slow-storage"
+
+
+def test_only_options_that_would_work_are_advised(large_files, device):
+    def advice(loader):
+        with CudaPrefetcher(loader, device) as wrapped:
+            for _ in zip(range(6), wrapped):
+                pass
+            return " ".join(found.text for found in wrapped.report().advice)
+
+    text = advice(
+        DataLoader(repeated(large_files, transforms.Compose([transforms.Resize(8), SMALL])), 4, num_workers=1)
+    )
+    assert 'cache="host"' in text
+    assert ('decode="gpu"' in text) == (device == "cuda")
+    text = advice(DataLoader(Costly(sleep=0.02), 2, num_workers=1))
+    assert "waits for storage" in text
+    assert "cache=" not in text
+
+
+class Cropped(Costly):
+    def __init__(self):
+        import albumentations
+
+        super().__init__(size=64)
+        self.crop = albumentations.Compose([albumentations.RandomCrop(1, 1)], seed=1)
+
+    def __getitem__(self, index):
+        return self.crop(image=torch.arange(256).byte().view(16, 16).numpy())["image"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "seed", "places"),
+    [
+        ({}, None, "in every worker and in every epoch,"),
+        ({"persistent_workers": True}, None, "in every worker,"),
+        ({}, 0, None),
+    ],
+)
+def test_draws_that_repeat_are_found(settings, seed, places):
+    loader = DataLoader(Cropped(), 2, num_workers=2, **settings)
+    found = diagnose(loader if seed is None else CudaPrefetcher(loader, "cpu", seed=seed), lambda _: None, batches=2)
+    texts = [advice.text for advice in found.advice if advice.cause == "repeated-draws"]
+    assert [places in text for text in texts] == [True] * (seed is None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_compare_finds_the_batches_identical_and_disturbs_nothing(folder, workers, device, capsys):
+    recipe = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+    generator = torch.Generator().manual_seed(1)
+    loader = DataLoader(ImageFolder(folder, recipe), 4, True, num_workers=workers, generator=generator)
+    seed_all()
+    want = generator_states(), generator.get_state()
+    seed_all()
+    found = compare(loader, 4, device=device, offload=True, dtype=torch.float16, seed=0)
+    assert_same((generator_states(), generator.get_state()), want)
+    assert (found.matches, found.largest_difference, found.batches, found.left_out) == (True, 0, 4, ("seed",))
+    assert found.plan.offloaded == ["RandomResizedCrop", "ToTensor"]
+    assert all(words in capsys.readouterr().out + str(found) for words in ("are identical", "batches a second"))
+
+
+@pytest.mark.parametrize(
+    ("make", "matches", "words"),
+    [
+        (lambda draw: torch.arange(256).byte().view(1, 16, 16) & 254 | draw(2), True, "within the documented bounds"),
+        (lambda draw: torch.full((3, 4, 4), draw(200), dtype=torch.uint8), False, "DO NOT match: in batch 1, tensor 0"),
+        (lambda draw: draw(10**6), False, "DO NOT match"),
+        (lambda draw: str(draw(10**6)), False, "beside its tensors"),
+    ],
+)
+def test_compare_tells_when_batches_differ(make, matches, words):
+    class Unrepeatable(Costly):
+        def __getitem__(self, index, draws=random.Random(0)):  # noqa: B008
+            return make(draws.randrange)
+
+    found = compare(DataLoader(Unrepeatable(), 4), 3, device="cpu")
+    assert (found.matches, words in str(found)) == (matches, True)
+
+
+def test_compare_refuses_what_it_cannot_run_twice():
+    with pytest.raises(TypeError, match="plain DataLoader"):
+        compare(iter([1, 2]))

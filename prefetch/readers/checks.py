@@ -10,6 +10,7 @@ from .._options import Options
 from .._snapshot import Snapshot
 from ..images.batch import image_places
 from ..images.placement import held_back, offloaded, why_nothing_moves
+from ..images.setup import ImageSetup
 from ..monitor.meter import Meter
 from ..monitor.stats import BatchStats
 from ..transport.packing import Batch
@@ -37,14 +38,16 @@ class Checks:
                 "for each sample, a resumed run gets other batches. Draw from torch, numpy.random or random instead.",
             )
 
-    def after_batch(self, source: Source, batch: Batch, meter: Meter, is_gpu: bool) -> None:
+    def after_batch(self, source: Source, batch: Batch, meter: Meter, images: ImageSetup) -> None:
         stats = batch.stats
         assert stats is not None
         if self._limit is not None:
             self._limit.count(stats, self._warn)
         if not self._has_delivered:
-            self._check_first(source, batch, meter, is_gpu)
+            self._check_first(source, batch, meter, images.device.type == "cuda")
             self._has_delivered = True
+            if offloaded(stats.transforms) and images.warning:
+                self._warn("images", images.warning)
         if stats.transforms and (message := held_back(stats.transforms)):
             self._warn("offload", f"{message}. See plan().")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 INPUT_BOUND = 0.1  # The share of the time spent waiting, above which the input is worth a change.
 
 _SMALL_SAMPLE_SECONDS = 2e-4
+_CROWDED = 0.3  # The share of the loading time spent waiting for a core, above which that is a cause.
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Evidence:
     cpu_transforms: str  # The edit that would move them, or "".
     has_seed: bool
     has_cache: bool
+    queued: float = 0.0  # Of `busy`, the seconds spent waiting for a core. It is 0 where the kernel keeps no count.
+    can_cache: bool = False  # cache= would take this loader, and would hold its images.
+    can_decode_on_gpu: bool = False
 
 
 def causes(facts: Evidence) -> list[Advice]:
@@ -65,14 +69,18 @@ def causes(facts: Evidence) -> list[Advice]:
         text = f"{facts.starting:.0%} of the time goes to waiting for each epoch's first batch. {way}."
         add(0 if facts.starting > facts.waiting / 2 else 8, "epoch-start", text, without(facts.starting))
 
-    # Time off the CPU is waiting for storage, unless there were not enough cores to go round.
-    is_crowded = workers > math.ceil(facts.cores) and facts.cores_used > 0.6 * facts.cores
-    blocked = 0.0 if facts.cores_used > 0.6 * facts.cores else 1 - facts.cpu / busy
+    # Time off the CPU is spent waiting for a core or for storage. If the kernel does not say which, go by the load.
+    queued, is_loaded = min(facts.queued / busy, 0.99), facts.cores_used > 0.6 * facts.cores
+    is_crowded = workers > math.ceil(facts.cores) and (is_loaded or queued > _CROWDED)
+    blocked = 0.0 if is_loaded and not queued else 1 - facts.cpu / busy / (1 - queued)
     storage = max(blocked, share["read"])
+    if queued > _CROWDED and not is_crowded:
+        text = f"Loading waits for a free core {queued:.0%} of its time. Stop other programs, or get more cores."
+        add(8, "busy-cores", text, without(queued))
     if is_crowded:
         add(1, "too-many-workers", f"{workers} workers share {facts.cores:g} cores. Set num_workers={cores}.", 1.1)
     if storage > 0.5 and facts.busy:
-        way = "" if facts.has_cache else ', or keep it in memory with cache="host"'
+        way = ', or keep it in memory with cache="host"' if facts.can_cache and not facts.has_cache else ""
         text = f"Loading waits for storage {storage:.0%} of its time. Use more workers or a local disk{way}."
         add(2, "slow-storage", text, without(storage))
 
@@ -86,8 +94,7 @@ def causes(facts: Evidence) -> list[Advice]:
         add(3, "per-row-getitem", text, without(rows))
     elif share["dataset"] > 0.3 and storage <= 0.5:
         text = f"The dataset's own code takes {share['dataset']:.0%} of the loading time. Profile its __getitem__"
-        way = "; if it opens images, use torchvision's default_loader, whose files are decoded only in part"
-        add(7, "slow-dataset", f"{text}{way if facts.has_images else ''}.", without(share["dataset"]))
+        add(7, "slow-dataset", f"{text}.", without(share["dataset"]))
     elif share["collate"] > 0.3:
         text = f"Collating takes {share['collate']:.0%} of the loading time. Move its arithmetic to batch_transform=."
         add(7, "slow-collate", text, without(share["collate"]))
@@ -99,17 +106,12 @@ def causes(facts: Evidence) -> list[Advice]:
         text = f"There are {facts.cores:g} cores and num_workers={workers}. Set num_workers={cores}."
         add(5, "too-few-workers", text, cores / workers if workers else cores + 1)
     if share["decode"] > 0.3:
-        way = (
-            "Raise the cache's max_bytes or lower its max_side"
-            if facts.has_cache
-            else 'Pass cache="host", or store smaller JPEGs'
-        )
-        add(
-            6,
-            "slow-decoding",
-            f"Decoding takes {share['decode']:.0%} of the loading time. {way}.",
-            without(share["decode"]),
-        )
+        ways = ['pass decode="gpu"'] * facts.can_decode_on_gpu
+        if facts.can_cache:
+            ways.append("raise the cache's max_bytes or lower its max_side" if facts.has_cache else 'pass cache="host"')
+        way = ", or ".join([*ways, "store smaller JPEGs"])
+        text = f"Decoding takes {share['decode']:.0%} of the loading time. {way[0].upper()}{way[1:]}."
+        add(6, "slow-decoding", text, without(share["decode"]))
     if not found:
         add(
             9,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,8 +18,9 @@ from ..prefetcher import CudaPrefetcher
 from . import step as inside
 from .borrow import borrowed
 from .causes import INPUT_BOUND, Advice, Evidence, causes
-from .duplicates import duplicated, fingerprint
+from .duplicates import duplicated, fingerprint, repeated_draws
 from .inquiry import evidence_of
+from .timing import queued_batches, time_batches
 
 _STEP_REPEATS = 10
 _FILLED = 0.6  # A GPU that works for less of a step than this is waiting for the host.
@@ -55,35 +55,6 @@ class Diagnosis:
         return "\n".join(
             [head.format(self.bound.capitalize(), *times), *(lines or ["  No loader will make this run much faster."])]
         )
-
-
-def _finish() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _time(loader: Any, step: Callable[[Any], Any], count: int, queued: int) -> tuple[float, float]:
-    """The wait for the first batch, and the seconds a batch after it.
-
-    Workers finish their first batches together, so the clock starts when `queued` have come.
-    """
-    started = _finish()
-    stamps: list[float] = []
-    last = min(length_of(loader) or queued + count, queued + count) - 1
-    for batch in itertools.islice(loader, queued + count):
-        if not stamps:
-            first = time.perf_counter() - started
-        step(batch)
-        stamps.append(_finish() if len(stamps) in (0, queued - 1, last) else time.perf_counter())
-    if len(stamps) < 2:
-        raise ValueError(
-            f"diagnose needs a loader that gives two batches or more at every iter(); this gave {len(stamps)}"
-        )
-    if len(stamps) <= last:  # A stream that ended early.
-        stamps[-1] = _finish()
-    skipped = queued - 1 if len(stamps) >= 2 * queued else 0
-    return first, (stamps[-1] - stamps[skipped]) / (len(stamps) - 1 - skipped)
 
 
 def _look_at_step(step: Callable[[], Any], seconds: float) -> list[Advice]:
@@ -137,16 +108,16 @@ def diagnose(loader: Iterable[Any], step: Callable[[Any], Any], *, batches: int 
             "diagnose iterates several times, and an iterator gives its batches once; give the loader itself"
         )
     workers = getattr(loader, "num_workers", 0)
-    queued = max(workers * (getattr(loader, "prefetch_factor", None) or 2), 1)
+    queued = queued_batches(loader)
     count = -(-batches // max(workers, 1)) * max(workers, 1)
     with borrowed(loader) as copy:
         prints = []
         for batch in itertools.islice(copy, max(2 * workers, 4)):
             prints.append(fingerprint(batch))
-        alone = _time(copy, lambda batch: None, count, queued)[1]
-        _time([batch] * 3, step, 2, 1)
-        stepping = _time([batch] * (_STEP_REPEATS + 1), step, _STEP_REPEATS, 1)[1]
-        start, both = _time(copy, step, count, queued)
+        alone = time_batches(copy, lambda batch: None, count, queued)[1]
+        time_batches([batch] * 3, step, 2, 1)
+        stepping = time_batches([batch] * (_STEP_REPEATS + 1), step, _STEP_REPEATS, 1)[1]
+        start, both = time_batches(copy, step, count, queued)
         if isinstance(copy, CudaPrefetcher):
             facts = evidence_of(copy._engine)
             if facts.has_seed:  # Here the epoch before was cut short, which a real one is not.
@@ -161,5 +132,6 @@ def diagnose(loader: Iterable[Any], step: Callable[[Any], Any], *, batches: int 
     of_step = _look_at_step(lambda: step(batch), stepping)
     advice = advice + of_step if waiting > 0.5 else of_step + advice
     repeat = duplicated(prints, workers, isinstance(getattr(loader, "dataset", loader), IterableDataset))
+    repeats = [found for found in (repeat, repeated_draws(loader)) if found]
     bound = "input" if waiting > INPUT_BOUND else "compute"
-    return Diagnosis(bound, alone, stepping, both, start, [repeat, *advice] if repeat else advice)
+    return Diagnosis(bound, alone, stepping, both, start, [*repeats, *advice])

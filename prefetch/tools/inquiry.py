@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from .. import _machine
+from .._native import has_ring
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..engine import Engine
 from ..epochs.order import Sampled
-from ..images.cache.owner import ImageCache
+from ..images.cache.owner import ImageCache, why_not_cacheable
 from ..images.placement import decoder_of, held_back, offloaded, reasons
 from ..images.setup import ImageSetup
 from ..monitor.stats import CPU, HELD, BatchStats
+from ..readers import source_of
 from ..readers.checks import reason_for
 from ..readers.map import MapSource
 from .causes import INPUT_BOUND, Evidence, causes
@@ -38,10 +40,11 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
     small = copy_of_loader(
         loader, **tasks, num_workers=min(loader.num_workers, 1), generator=None, persistent_workers=False
     )
-    is_off = ImageSetup.of(engine.options, device).no_offload
-    changes: dict[str, Any] = {"offload": not is_off, "batch_transform": None, "seed": None, "cache": None}
-    changes["decode"] = "cpu"
-    trial = Engine(small, dataclasses.replace(engine.options, device="cpu", **changes), is_quiet=True)
+    setup = ImageSetup.of(engine.options, device)
+    is_off = setup.no_offload
+    offload = False if is_off else "auto" if setup.exact else True
+    changes: dict[str, Any] = {"offload": offload, "batch_transform": None, "seed": None, "cache": None}
+    trial = Engine(small, dataclasses.replace(engine.options, device="cpu", decode="cpu", **changes), is_quiet=True)
     try:
         with OwnDraws(0, once=True):
             list(trial.start())
@@ -59,7 +62,8 @@ def plan_of(engine: Engine) -> Plan:
     source, options, parts, meter = engine.source, engine.options, engine.parts, engine.meter
     device, can_try = engine.device or options.resolve_device(), type(source) is MapSource
     stats = _trial(engine, device) if can_try and not meter.batches else meter.total
-    no_offload = ImageSetup.of(options, device).no_offload
+    setup = parts.images if parts else ImageSetup.of(options, device)
+    no_offload = setup.no_offload
     workers = meter.workers if engine.device else source.workers
     here = f"{workers} worker{'s' * (workers > 1)}" if workers else "caller"
     is_unseen = source.is_by_sample and not can_try and not meter.batches
@@ -72,13 +76,13 @@ def plan_of(engine: Engine) -> Plan:
     if stats.decoders or stats.transforms:
         rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
     moved, on_cpu = offloaded(stats.transforms), reasons(stats.transforms, CPU, HELD)
-    backend = parts.runner.backend_name if parts and parts.runner else "Triton" if device.type == "cuda" else "PyTorch"
+    backend = "native" if setup.in_worker else parts.runner.backend_name if parts and parts.runner else "Triton"
     for name in stats.transforms:
         if name in moved:
             rows.append(
                 (
                     name,
-                    str(device),
+                    here if setup.in_worker else str(device),
                     f"{backend}; for some samples {here}: {on_cpu[name]}" if name in on_cpu else backend,
                 )
             )
@@ -98,6 +102,7 @@ def evidence_of(engine: Engine) -> Evidence:
     total, seconds = meter.total, max(meter.wall + meter.later_starts, 1e-9)
     waited = stream.times.starved if stream.is_async else meter.waited
     stages = {stage: getattr(total, stage) for stage in ("read", "decode", "transform", "dataset", "collate")}
+    is_on_gpu = engine.device is not None and engine.device.type == "cuda"
     stuck = reasons(total.transforms, CPU, HELD)
     return Evidence(
         waiting=min((waited + meter.later_starts) / seconds, 1.0),
@@ -115,7 +120,18 @@ def evidence_of(engine: Engine) -> Evidence:
         cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())),
         has_seed=options.seed is not None,
         has_cache=options.cache is not None,
+        queued=total.queued,
+        can_cache=_can_cache(engine),
+        can_decode_on_gpu=is_on_gpu and options.decode == "cpu" and "libjpeg-turbo" in total.decoders,
     )
+
+
+def _can_cache(engine: Engine) -> bool:
+    try:
+        source_of(engine.loader, dataclasses.replace(engine.options, cache="host")).check()
+    except ValueError:
+        return False
+    return has_ring() and not why_not_cacheable(getattr(engine.loader, "dataset", None))
 
 
 def device_name(device: torch.device | None) -> str:
