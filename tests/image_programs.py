@@ -257,6 +257,7 @@ TENSOR_STEPS = {
 TENSOR_READS = {
     "first": lambda x, draws: x[0],
     "to three channels": lambda x, draws: x.repeat(3, 1, 1),
+    "as three channels": lambda x, draws: x.expand(3, -1, -1).clone(),
     "mean": lambda x, draws: x - x.amax(),
     "permute": lambda x, draws: x.transpose(-1, -2),
     "numpy": _through_numpy,

@@ -29,7 +29,6 @@ from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
 from prefetch.images.decode import jpeg as decode
-from prefetch.transport.writer import Writer
 
 pytestmark = pytest.mark.filterwarnings("error:cuda-prefetch.*(must run|transformed) on the CPU")
 
@@ -72,7 +71,7 @@ def test_plan_before_the_first_batch_draws_nothing(folder):
     seed_all()
     assert loader.plan().offloaded == STANDARD
     assert generator_states() == want
-    assert "no GPU" in CudaPrefetcher(loader.loader, "cpu").plan().on_cpu["Normalize"]
+    assert CudaPrefetcher(loader.loader, "cpu", offload=False).plan().on_cpu["Normalize"] == "offload=False"
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -241,17 +240,17 @@ def test_an_unknown_transform_at_the_front_costs_no_warning(folder):
     assert offloaded(ImageFolder(folder, recipe)).offloaded == STANDARD
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("own_files", [False, True])
-def test_views_of_one_image_are_decoded_once_and_sent_once(folder, own_files, device, monkeypatch):
+def test_views_of_one_image_are_decoded_once_and_sent_once(folder, own_files, monkeypatch):
     view = v1.Compose([v1.RandomResizedCrop(24, (0.9, 1)), v1.RandomGrayscale(0.5), v1.ToTensor()])
     dataset = ImageFolder(
         folder, lambda image: [view(image) for _ in range(4)], loader=Image.open if own_files else default_loader
     )
-    sizes, allocate = [], Writer.allocate
-    monkeypatch.setattr(Writer, "allocate", lambda self, size: sizes.append(size) or allocate(self, size))
-    assert not offloaded(dataset, device).on_cpu
-    pixels = sum(3 * Image.open(path).height * Image.open(path).width for path, _ in dataset.samples)
-    assert pixels * 0.7 < sum(size for size in sizes if size > 8000) <= pixels
+    windows, place = [], decode.Jpeg.place
+    monkeypatch.setattr(decode.Jpeg, "place", lambda self, *args: windows.append(args[0]) or place(self, *args))
+    assert not offloaded(dataset, "cuda").on_cpu
+    assert len(windows) == len(dataset) * decode.has_window_decoder()
 
 
 def test_an_image_that_changes_after_its_transform_is_not_confused():

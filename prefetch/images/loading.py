@@ -25,9 +25,8 @@ class ImageLoading:
         self._setup = setup
         self._augment = None if options.augment is None else Augment(options.augment)
         may_rest = self._augment is None and setup.cache is None and options.offload is not True
-        self._recorder = Recorder(off=setup.no_offload, exact=getattr(setup, "exact", False), may_rest=may_rest)
-        on_gpu = getattr(setup, "decodes_on_gpu", options.decode == "gpu")
-        self._files = self._recorder.files = Files(self._recorder, lazy=setup.records, on_gpu=on_gpu)
+        self._recorder = Recorder(off=setup.no_offload, exact=setup.exact, may_rest=may_rest)
+        self._files = self._recorder.files = Files(self._recorder, lazy=setup.records, on_gpu=setup.decodes_on_gpu)
         self._whole_batches: CachedBatches | None = None
 
     def through_cache(self, dataset: Any) -> Any:

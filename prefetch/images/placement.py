@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..monitor.stats import DEVICE, HELD, BatchStats, Placement
+from ..monitor.stats import CPU, DEVICE, HELD, BatchStats, Placement
 from .decode.jpeg import has_window_decoder
 
 Transforms = dict[str, set[Placement]]
@@ -27,6 +27,19 @@ def held_back(transforms: Transforms) -> str:
     return (
         held and f"{', '.join(held)} must run on the CPU, because {'; and '.join(dict.fromkeys(held.values()))}"
     ) or ""
+
+
+def transform_rows(transforms: Transforms, here: str, moved_to: str, backend: str) -> list[tuple[str, str, str]]:
+    """plan()'s step, place and note for each transform. The dataset runs `here`, and `backend` at `moved_to`."""
+    moved, on_cpu = offloaded(transforms), reasons(transforms, CPU, HELD)
+    rows = []
+    for name in transforms:
+        if name in moved:
+            but = f"; not for some samples: {on_cpu[name]}" if name in on_cpu else ""
+            rows.append((name, moved_to, f"offloaded to {backend}{but}"))
+        elif name in on_cpu:
+            rows.append((name, here, f"not offloaded: {on_cpu[name]}"))
+    return rows
 
 
 def why_nothing_moves(dataset: Any, transforms: Transforms) -> str:

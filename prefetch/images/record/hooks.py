@@ -13,7 +13,7 @@ from ..._torch_private import default_collate_fn_map
 from .._private import KERNEL_LOOKUP
 from ..decode import files
 from ..ops import LOWERINGS
-from . import compose, functionals, pillow_calls, pillow_modules, tensor_calls, tensor_rules  # noqa: F401
+from . import compose, functionals, pillow_calls, pillow_modules, tensor_calls, tensor_rules, transformers  # noqa: F401
 from .patching import EntryHook, Hook, Hooks, SetterHook
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -62,6 +62,7 @@ RECORDING = Hooks(
         Hook(*KERNEL_LOOKUP, functionals.kernel_of_version_2),
         Hook(_V2, "MixUp.transform", functionals.mix),
         Hook(_V2, "CutMix.transform", functionals.mix),
+        Hook("transformers.image_processing_backends", "TorchvisionBackend.process_image", transformers.process_image),
         Hook("torch", "to_dlpack", tensor_calls.with_pixels),
         Hook("torch.utils.dlpack", "to_dlpack", tensor_calls.with_pixels),
         Hook("torch.nn", "Parameter.__new__", tensor_calls.parameter),

@@ -32,6 +32,8 @@ Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 # so many batches it is tried again, since a dataset may change its transforms.
 _FRUITLESS_SAMPLES = 256
 _BATCHES_BETWEEN_TRIES = 64
+# Each image repeats the steps that it shares with others. Past this many, those are computed once instead.
+_MOST_REPEATS_ON_CPU, _MOST_REPEATS_ON_DEVICE = 2, 16
 _WORTH_TRIMMING = 1 << 16  # Bytes.
 
 
@@ -71,6 +73,7 @@ class Recorder:
         self._batch = object()
         self._fruitless = self._rested = 0
         self._holding: list[weakref.ref[Handle]] = []
+        self._repeats: dict[int, tuple[int, object]] = {}  # By the id of a tuple of steps, which it keeps alive.
 
     def start_batch(self, stats: BatchStats) -> None:
         last, self.stats, self._batch = self.stats, stats, object()
@@ -85,6 +88,7 @@ class Recorder:
     def end_sample(self) -> None:
         """Let go of pixels that nothing reads any more, so that a batch of large photos stays small."""
         self.cause, self.unplaced = "", ()
+        self._repeats.clear()
         while self.at_sample_end:
             self.at_sample_end.pop()()
         if self._holding:
@@ -120,7 +124,7 @@ class Recorder:
         """The image one call further on. Raises Unsupported if the call has to be made for real."""
         state.recorder = None
         try:
-            return recorded.lowered(lowering, call)
+            result = recorded.lowered(lowering, call)
         except Unsupported:
             raise
         except Exception as error:
@@ -128,6 +132,13 @@ class Recorder:
             raise Unsupported("has arguments that the GPU version does not take") from error
         finally:
             state.recorder = self
+        steps = recorded.steps
+        if len(steps) > 1 and result.steps is not steps:
+            count = self._repeats.get(id(steps), (0,))[0] + 1
+            self._repeats[id(steps)] = count, steps
+            if count > (_MOST_REPEATS_ON_CPU if self.exact else _MOST_REPEATS_ON_DEVICE):
+                raise Unsupported("makes many images of one that is already augmented; crop first, and then augment")
+        return result
 
     def named(self, names: Names, operation: str) -> Names:
         """These names and that of the transform that is running, or else of the operation."""

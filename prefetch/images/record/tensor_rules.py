@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._private import arithmetic_keeps_tv_class
-from ..ops import colour, convert, erase, geometry
+from ..ops import convert, erase, geometry
 from ..recorded import Call, RecordedImage, RecordedTensor, Unsupported
 from .recorder import Lowering, Recorder, frozen
 from .stand_ins import RULES, Deferred, TensorHandle, deferred, handle_of, lazy_handle, view_of
@@ -307,8 +307,21 @@ def _grey_to_rgb(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
     times = tuple(call.args[0]) if len(call.args) == 1 and isinstance(call.args[0], (list, tuple)) else call.args
     if times != (1,) * (len(recorded.shape) - 3) + (3, 1, 1) or not has_channels(recorded) or recorded.shape[-3] != 1:
         return None
-    repeated = mapped(recorder, recorded, _lowering(colour.grayscale, 3), Call(Tensor.repeat, (3, 1, 1), {}))
+    repeated = mapped(recorder, recorded, _lowering(convert.grayscale_to_rgb), Call(Tensor.repeat, (3, 1, 1), {}))
     return _fresh(recorder, handle, repeated, call)
+
+
+@_rule(Tensor.expand)
+def _grey_as_rgb(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
+    recorded = handle.recorded
+    if (
+        len(recorded.shape) != 3
+        or recorded.shape[0] != 1
+        or _shapes_only(recorded, call).shape != (3, *recorded.shape[1:])
+    ):
+        return None
+    call = Call(Tensor.expand, (3, -1, -1), {})
+    return _view(handle, mapped(recorder, recorded, _lowering(convert.grayscale_to_rgb), call), call)
 
 
 def _pad_sides(pad: Sequence[int], mode: str = "constant", value: float | None = None) -> tuple[Any, ...]:
