@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from . import view as v
+from .backends import canvas
 from .ops import resample
 from .pixels import PACKED, Pixels, PixelsInMemory, Window, from_pil, interleaved, to_pil
 from .recorded import RecordedImage, stock
@@ -37,6 +38,8 @@ def shrunk(recorded: RecordedImage, sink: Sink) -> RecordedImage:
 def _resized(origin: Pixels, view: View) -> np.ndarray:
     window = view.window()
     pixels = origin.read(window)
+    if canvas.is_built():
+        return canvas.resample(pixels, window, view)
     rows, columns = view[:2]
     if view.method not in _FILTERS or rows.box_length or columns.box_length:
         placed = interleaved(PACKED, 0, window, origin.channels)

@@ -41,7 +41,7 @@ def pack_images(
                 leaves[at] = tensor.compute()
             else:
                 leaves[at] = waiting[at] = recorded
-    backend = getattr(setup, "worker_backend", lambda: None)() if waiting else None
+    backend = setup.worker_backend() if waiting else None
     if backend is not None:
         restyled = [] if setup.has_batch_transform else image_places(leaves)
         made = backend.make(list(waiting.values()), slot, stats, [at in restyled for at in waiting])

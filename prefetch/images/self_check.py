@@ -119,7 +119,7 @@ def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup)
         number, at, image, covers = candidates.pop(best)
         covered |= covers
         stock = stock_pixels(image)
-        steps = ", ".join(dict.fromkeys(filter(None, image.names))) or "the recorded steps"
+        steps = ", ".join(dict.fromkeys(filter(None, (*image.names, *tensors[number].names)))) or "the recorded steps"
         offset = sink.put(stock.view(-1).view(torch.uint8).numpy())
         described = (tolerance_of(image), steps, _suspect(image, stock))
         samples.append(Sample(number, at, tuple(stock.shape), stock.dtype, offset, *described))

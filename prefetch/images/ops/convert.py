@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..levels import DTYPES, LARGEST_INTEGER
-from ..recorded import PIL, TENSOR, TV_IMAGE, RecordedImage, Unsupported, stock
+from ..recorded import PIL, TENSOR, RecordedImage, Unsupported, stock
 from ..view import View
 from .arguments import lowers
 
@@ -101,12 +101,3 @@ def to_pil_image(recorded: RecordedImage, mode: str | None = None) -> RecordedIm
     if recorded.levels.dtype != torch.uint8:
         raise Unsupported(f"takes {recorded.levels.dtype} pixels; give it uint8 or float32")
     return recorded._replace(form=PIL)
-
-
-@lowers("to_image")
-def to_image(recorded: RecordedImage) -> RecordedImage:
-    return recorded._replace(form=TV_IMAGE)
-
-
-def to_pure_tensor(recorded: RecordedImage, kind: type) -> RecordedImage:
-    return recorded._replace(form=TENSOR)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.functional import _compute_resized_output_size
 
 from .. import view as v
+from .._private import resized_output_size
 from ..recorded import PIL, RecordedImage, Unsupported, stock
 from ..view import View
 from . import lookup
@@ -207,7 +207,7 @@ def resize(
     size = [size] if isinstance(size, int) else size
     if size is not None and len(size) == 2 and max_size is not None:
         raise Unsupported("has both two sides and max_size")
-    height, width = map(operator.index, _compute_resized_output_size(before, size, max_size, allow_size_none=True))
+    height, width = map(operator.index, resized_output_size(before, size, max_size, allow_size_none=True))
     if (height, width) == before:
         return recorded
     return _resized(recorded, height, width, _method(recorded, interpolation, antialias))

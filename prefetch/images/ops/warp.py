@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.functional import _get_inverse_affine_matrix, _get_perspective_coeffs
 
+from .._private import inverse_affine_matrix, perspective_coefficients
 from ..recorded import PIL, RecordedImage, Unsupported
 from . import geometry, lookup
 from .arguments import fill_levels, filter_name, lowers, no_kernel, pair, pillow_fill
@@ -90,7 +90,7 @@ def affine(
     shear = pair(shear) if isinstance(shear, (list, tuple)) else (shear, 0.0)
     if center is None:
         center = (recorded.width * 0.5, recorded.height * 0.5)
-    return push(recorded, _get_inverse_affine_matrix(center, angle, translate, scale, shear), interpolation, fill)
+    return push(recorded, inverse_affine_matrix(center, angle, translate, scale, shear), interpolation, fill)
 
 
 @lowers("rotate")
@@ -135,7 +135,7 @@ def perspective(
     fill: Any = None,
     coefficients: Sequence[float] | None = None,
 ) -> RecordedImage:
-    return push(recorded, coefficients or _get_perspective_coeffs(startpoints, endpoints), interpolation, fill)
+    return push(recorded, coefficients or perspective_coefficients(startpoints, endpoints), interpolation, fill)
 
 
 def pillow_rotate(

@@ -18,7 +18,7 @@ from torchvision.transforms import functional as v1
 from ..ops import LOWERINGS, convert
 from ..pixels import PixelsInMemory
 from ..recorded import Call, RecordedImage, RecordedTensor, Unsupported
-from . import pillow_calls, tensor_calls
+from . import masks, pillow_calls, tensor_calls
 from .active import state
 from .patching import Handler
 from .pillow_images import ImageHandle, may_be_transparent, stand_in_for, whole
@@ -29,7 +29,7 @@ from .tensor_calls import for_real, has_channels, is_plain, mapped
 Original = Callable[..., Any]
 
 # These go through NumPy or a tensor for a PIL image, and lose its metadata on the way.
-_NOT_BY_PILLOW = {"adjust_hue", "gaussian_blur", "pad", "rgb_to_grayscale", "to_grayscale"}
+_NOT_BY_PILLOW = {"adjust_hue", "gaussian_blur", "pad", "permute_channels", "rgb_to_grayscale", "to_grayscale"}
 _VIEWS = {"crop", "center_crop"}
 _IN_PLACE_AT = {"normalize": 2, "erase": 5}  # Where `inplace` is among the arguments after the image.
 # Recorded by the operations that they call, or by handlers of their own.
@@ -57,21 +57,27 @@ def _on_tensor(
 ) -> Any:
     """`original` is what the caller would have got: `functional` itself, or version 2's kernel for this class."""
     in_place = name in _IN_PLACE_AT and kwargs.get("inplace", any(args[_IN_PLACE_AT[name] :]))
+    is_mask = isinstance(tensor, tv_tensors.Mask) and functional is not original
     handle, is_real = lazy_handle(recorder, tensor), False
     if handle is None:
         # A view of a real tensor costs nothing, and has to follow later changes to it.
         tensor, is_real = real(tensor), True
-        handle = None if in_place or name in _VIEWS else tensor_calls.start(recorder, tensor)
+        if not (in_place or name in _VIEWS):
+            handle = (masks if is_mask else tensor_calls).start(recorder, tensor)
     if handle is None or not isinstance(handle.recorded.rows, list):
         return for_real(original, tensor, args, kwargs)
     before = handle.recorded
     if name == "erase" and args[4:5] and args[4] is tensor:  # Version 1 found no rectangle.
         return tensor if in_place else tensor.clone()
     try:
-        if not has_channels(before) or before.kind is tv_tensors.Mask:
-            raise Unsupported("gets a tensor that is not channels x height x width")
         call = Call(functional, frozen(args), kwargs and frozen(kwargs))
-        after = mapped(recorder, before, LOWERINGS[name], call)
+        if is_mask:
+            on_a_plane = call._replace(function=masks.on_a_plane(functional, original))
+            after = mapped(recorder, before, masks.lowering(name), on_a_plane)
+        elif has_channels(before):
+            after = mapped(recorder, before, LOWERINGS[name], call)
+        else:
+            raise Unsupported("gets a tensor that is not channels x height x width")
         if in_place and not handle.leave_family():
             raise Unsupported("changes in place a tensor that shares its memory with another; pass inplace=False")
     except Unsupported as error:
@@ -129,6 +135,8 @@ def kernel_of_version_2(recorder: Recorder, original: Original, /, functional: A
     kernel, name = original(functional, kind, **options), functional.__name__
     if issubclass(kind, Image.Image):
         is_ours = name in _NOT_BY_PILLOW
+    elif kind == tv_tensors.Mask:
+        is_ours = name in masks.FUNCTIONALS
     else:
         is_ours = name in LOWERINGS and kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video)
     return functools.partial(_kernel, name, functional, kernel) if is_ours else kernel

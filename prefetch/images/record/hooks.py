@@ -13,7 +13,7 @@ from ..._torch_private import default_collate_fn_map
 from .._private import KERNEL_LOOKUP
 from ..decode import files
 from ..ops import LOWERINGS
-from . import compose, functionals, pillow_calls, pillow_modules, tensor_calls, tensor_rules, transformers  # noqa: F401
+from . import canvas, compose, functionals, pillow_calls, pillow_modules, tensor_calls, tensor_rules, transformers  # noqa: F401
 from .patching import EntryHook, Hook, Hooks, SetterHook
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"

@@ -23,6 +23,8 @@ from ..ops import LOWERINGS
 from ..ops.arguments import filter_name
 from ..pixels import PixelsInMemory
 from ..recorded import TENSOR, Call, RecordedImage, RecordedTensor, Unsupported
+from .recorder import Recorder
+from .stand_ins import TensorHandle
 
 _RESAMPLING = ("resize", "resized_crop", "rotate", "affine", "perspective")
 # torchvision's other functionals pass a mask through, or use tensor operations that a stand-in records anyway.
@@ -37,8 +39,8 @@ def _counting(dtype: torch.dtype, used: int) -> Levels:
     return RAW[1] if dtype == torch.uint8 else Levels(RAW[1].table.to(dtype), used)
 
 
-def _indexed(mask: torch.Tensor) -> tuple[np.ndarray, Levels]:
-    """A copy of the mask as levels, and their values."""
+def _indexed(mask: torch.Tensor) -> tuple[np.ndarray, Levels] | None:
+    """A copy of the mask as levels, and their values. None if no palette can hold them."""
     values = mask.numpy()
     if values.dtype in (np.uint8, np.bool_):
         return values.astype(np.uint8), _counting(mask.dtype, 256)
@@ -53,26 +55,28 @@ def _indexed(mask: torch.Tensor) -> tuple[np.ndarray, Levels]:
     palette, places = np.unique(bits[starts], return_inverse=True)
     palette = palette.view(values.dtype)
     if len(palette) > 256 or not (palette.min() >= -_LARGEST and palette.max() <= _LARGEST):
-        raise Unsupported(f"gets a mask with over 256 different values, or values past {_LARGEST}")
+        return None
     table = torch.from_numpy(np.resize(palette, (1, 1, 256)))
     levels = np.repeat(places.astype(np.uint8), np.diff(starts, append=len(flat)))
     return levels.reshape(values.shape), Levels(table, len(palette))
 
 
-def recorded_mask(mask: torch.Tensor) -> RecordedTensor | None:
-    """A copy of a real mask, or None if it is better left to torchvision."""
-    if mask.dtype not in _DTYPES or mask.ndim < 2 or not mask.numel() or mask.requires_grad or not mask.is_cpu:
+def start(recorder: Recorder, mask: torch.Tensor) -> TensorHandle | None:
+    """A handle for a copy of a real mask, or None if it is better left to torchvision."""
+    if mask.dtype not in _DTYPES or mask.ndim < 2 or not mask.numel():
+        return None
+    if mask.requires_grad or not mask.is_cpu or mask.layout != torch.strided:
         return None
     shape = tuple(mask.shape)
-    try:
-        indexed, levels = _indexed(mask.as_subclass(torch.Tensor))
-    except Unsupported:
+    found = _indexed(mask.as_subclass(torch.Tensor))
+    if found is None:
         return None
+    indexed, levels = found
     calls = () if levels is RAW[1] else (Call(levels.look_up, (), {}),)
     planes = map(PixelsInMemory, indexed.reshape(math.prod(shape[:-2]), *shape[-2:], 1))
     model = RecordedImage.of(next(planes), TENSOR, 1, *shape[-2:])._replace(levels=levels, is_mask=True, calls=calls)
     rows = [model, *(model._replace(origin=plane) for plane in planes)]
-    return RecordedTensor(shape, mask.dtype, rows, kind=tv_tensors.Mask)
+    return TensorHandle(RecordedTensor(shape, mask.dtype, rows, kind=tv_tensors.Mask), ())
 
 
 @functools.cache
