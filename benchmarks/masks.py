@@ -1,4 +1,4 @@
-"""What torchvision's segmentation and detection recipes cost a worker when a GPU does the pixel work. It needs no GPU."""
+"""What segmentation and detection recipes cost a worker when a GPU does the pixel work. It needs no GPU."""
 
 from __future__ import annotations
 

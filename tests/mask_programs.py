@@ -105,7 +105,11 @@ def padding(way):
         images, targets = as_lists(samples)
         fill = {torch.bool: 0, torch.int8: -1}
         planes = {part: [target.pop(part) for target in targets] for part in ("mask", "plane") if part in targets[0]}
-        return way(images, 0), {part: way(masks, fill.get(masks[0].dtype, 255)) for part, masks in planes.items()}, targets
+        return (
+            way(images, 0),
+            {part: way(masks, fill.get(masks[0].dtype, 255)) for part, masks in planes.items()},
+            targets,
+        )
 
     return collate
 
@@ -205,7 +209,7 @@ def outcome(seed, device):
     made = made._replace(levels=0, warps=False) if device == "cpu" else made
     problems += filter(None, (_problem(*pair, made) for pair in zip(got, want)))
     dataset = made.loader.dataset
-    return problems and f"seed {seed}: {problems}, {dataset.form} {dataset.dtype} {dataset.transform}" or "", plan
+    return (problems and f"seed {seed}: {problems}, {dataset.form} {dataset.dtype} {dataset.transform}") or "", plan
 
 
 if __name__ == "__main__":

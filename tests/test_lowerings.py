@@ -1,8 +1,5 @@
 """Recorded images as values, and their lowerings against the very calls that they stand for."""
 
-import subprocess
-import sys
-
 import op_programs
 import pytest
 import torch

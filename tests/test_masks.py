@@ -129,9 +129,14 @@ def test_a_padded_batch_acts_as_real_memory(misuse, programs):
 
 @pytest.mark.parametrize(("dtype", "fill"), [(torch.uint8, 255), (torch.int64, -100), (torch.int32, 9)])
 def test_a_warped_mask_differs_only_at_ties_and_has_no_new_value(dtype, fill, programs):
-    warp = v2.RandomAffine(40, (0.1, 0.1), (0.7, 1.3), 9, v2.InterpolationMode.BILINEAR, {tv_tensors.Mask: fill, "others": 0})
+    warp = v2.RandomAffine(
+        40, (0.1, 0.1), (0.7, 1.3), 9, v2.InterpolationMode.BILINEAR, {tv_tensors.Mask: fill, "others": 0}
+    )
     loader = DataLoader(Scenes(v2.Compose([warp, v2.ToImage()]), dtype=dtype, sizes=[(60, 70)] * 4), 4)
-    (((images, target),),), (((stock_images, stock_target),),) = epochs_of(CudaPrefetcher(loader, "cuda")), epochs_of(loader)
+    (((images, target),),), (((stock_images, stock_target),),) = (
+        epochs_of(CudaPrefetcher(loader, "cuda")),
+        epochs_of(loader),
+    )
     assert made_on_device(programs[0]) == 2
     assert_same(images, stock_images)
     assert (target["mask"].cpu() != stock_target["mask"]).sum() <= 2
@@ -145,7 +150,10 @@ def test_a_mask_with_too_many_values_stays_on_the_cpu_and_aligned(programs):
         def __getitem__(self, index):
             return recipe(self.pictures[index][0], tv_tensors.Mask(torch.arange(33 * 33).view(33, 33)))
 
-    assert "RandomResizedCrop" in assert_matches_unwrapped(lambda: DataLoader(Cells(None, sizes=[(33, 33)] * 3), 3), "cuda").offloaded
+    assert (
+        "RandomResizedCrop"
+        in assert_matches_unwrapped(lambda: DataLoader(Cells(None, sizes=[(33, 33)] * 3), 3), "cuda").offloaded
+    )
     assert made_on_device(programs[0]) == 1
 
 

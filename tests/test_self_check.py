@@ -42,9 +42,8 @@ def test_a_wrong_kernel_is_named_and_no_batch_is_delivered(monkeypatch, workers)
 def test_a_library_that_has_changed_is_named(monkeypatch):
     real = LOWERINGS["adjust_brightness"]
     monkeypatch.setitem(LOWERINGS, "adjust_brightness", lambda image, brightness_factor: real(image, 0.5))
-    with CudaPrefetcher(loader(v2.ToImage(), v2.ColorJitter((1.2, 1.3))), "cuda") as prefetcher:
-        with pytest.raises(RuntimeError, match=r"ColorJitter.*The step is adjust_brightness.*offload=False"):
-            next(iter(prefetcher))
+    with pytest.raises(RuntimeError, match=r"ColorJitter.*The step is adjust_brightness.*offload=False"):
+        next(iter(CudaPrefetcher(loader(v2.ToImage(), v2.ColorJitter((1.2, 1.3))), "cuda")))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float16, "memory_format": torch.channels_last}])
@@ -53,6 +52,8 @@ def test_only_the_first_batch_is_checked(monkeypatch, options, mixes):
     verdicts, verdict = [], self_check.SelfCheck.verdict
     monkeypatch.setattr(self_check.SelfCheck, "verdict", lambda *args: verdicts.append(verdict(*args)) or verdicts[-1])
     collate = (lambda samples: v2.MixUp(num_classes=16)(*default_collate(samples))) if mixes else None
-    with CudaPrefetcher(loader(v2.ToImage(), v2.ColorJitter(0.4, 0.4), collate_fn=collate), "cuda", **options) as batches:
+    with CudaPrefetcher(
+        loader(v2.ToImage(), v2.ColorJitter(0.4, 0.4), collate_fn=collate), "cuda", **options
+    ) as batches:
         assert sum(1 for _ in range(2) for _ in batches) == 8
     assert verdicts == [""]

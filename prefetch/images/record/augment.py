@@ -44,9 +44,9 @@ def _size(image: Any) -> tuple[int, ...]:
 def _refuse_unmarked(others: list[Any], image: Any) -> None:
     size = _size(image)
     for other in others:
-        if isinstance(other, (torch.Tensor, np.ndarray)) and not _is_marked(other):
-            if size == tuple(other.shape[-2:]) or (other.ndim == 3 and size == tuple(other.shape[:2])):
-                raise TypeError(_UNALIGNED)
+        shape = tuple(other.shape) if isinstance(other, (torch.Tensor, np.ndarray)) and not _is_marked(other) else ()
+        if size == shape[-2:] or (len(shape) == 3 and size == shape[:2]):
+            raise TypeError(_UNALIGNED)
 
 
 def _flat(transform: Any) -> list[Any]:
@@ -89,7 +89,9 @@ class Augment:
             leaves[first] = self._run(self._alone, image, recorder)
             return tree_unflatten(leaves, layout)
         self._require_version_2()
-        if _is_marked(image) or not any(isinstance(leaf, torch.Tensor) and not _is_marked(leaf) for leaf in leaves[:first]):
+        if _is_marked(image) or not any(
+            isinstance(leaf, torch.Tensor) and not _is_marked(leaf) for leaf in leaves[:first]
+        ):
             return self._run(self._together, sample, recorder)
         # The transforms would take the first plain tensor for the image, and that is a label.
         leaves[first] = image.as_subclass(tv_tensors.Image)
@@ -108,8 +110,9 @@ class Augment:
         marked = sum(isinstance(leaf, tv_tensors.TVTensor) for at, leaf in enumerate(leaves) if at != images[0])
         if len(images) > 1 or marked > len(masks) or any(leaves[at].shape[:-2][:1] != (len(rows),) for at in masks):
             raise TypeError(
-                "augment= cannot tell which boxes, masks or other images go with each image of a batch that is already "
-                "collated, so they would not stay aligned. Give it a DataLoader with a batch_size, or use batch_transform=."
+                "augment= cannot tell which boxes, masks or other images go with each image of a batch that is "
+                "already collated, so they would not stay aligned. Give it a DataLoader with a batch_size, or use "
+                "batch_transform=."
             )
         _refuse_unmarked([leaf for leaf in leaves if leaf is not rows and getattr(leaf, "ndim", 0) > 2], rows[0])
         rows = rows.cpu() if isinstance(rows, torch.Tensor) else rows

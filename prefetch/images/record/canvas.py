@@ -112,7 +112,12 @@ def _fill(recorder: Recorder, function: Any, args: Arguments, kwargs: dict[str, 
     if handle is None or kwargs or len(args) != 1 + (function is Tensor.fill_) or not is_plain(handle):
         return None
     old, rows = handle.recorded, handle.images()
-    if len(rows) != old.shape[0] or old.kind is not Tensor or not all(map(_is_blank, rows)) or not handle.leave_family():
+    if (
+        len(rows) != old.shape[0]
+        or old.kind is not Tensor
+        or not all(map(_is_blank, rows))
+        or not handle.leave_family()
+    ):
         return None
     blanks = _blanks(old.shape, rows[0].channels, (*args, 0)[1], old.dtype)
     if blanks is None:
