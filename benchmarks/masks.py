@@ -119,7 +119,10 @@ def cpu(arguments: argparse.Namespace) -> None:
                 ours.append(_seconds_an_image(prefetcher))
                 held = prefetcher.plan().on_cpu
         before, after = statistics.median(stock), statistics.median(ours)
-        print(f"{name:26} stock {1000 * before:5.2f} ms, ours {1000 * after:5.2f} ms, {before / after:.1f}x less")
+        print(
+            f"{name:26} stock {1000 * before:5.2f} ms, ours {1000 * after:5.2f} ms, {before / after:.1f}x less",
+            flush=True,
+        )
         if held:
             print(f"  on the CPU: {held}")
 

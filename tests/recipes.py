@@ -58,6 +58,12 @@ OPS = {
     "order": lambda t: t.RandomOrder([t.RandomSolarize(99, 1), t.RandomPosterize(2, 1), t.RandomInvert(1)]),
 }
 
+PILLOW_FILTERS = {
+    "lanczos": lambda t: t.RandomResizedCrop((20, 41), interpolation=Mode.LANCZOS),
+    "box": lambda t: t.RandomResizedCrop((20, 41), interpolation=Mode.BOX),
+    "hamming": lambda t: t.RandomResizedCrop((20, 41), interpolation=Mode.HAMMING),
+}
+
 ERASINGS = {
     "zero": lambda t: t.RandomErasing(0.8),
     "colour": lambda t: t.RandomErasing(0.8, value=(0.1, 0.5, 0.9)),

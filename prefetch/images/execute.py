@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -37,13 +38,18 @@ def execute(program: Program, memory: Memory, targets: Sequence[Target], backend
             image.copy_(values.view(buffer.dtype).view(image.shape))
 
 
+@functools.lru_cache(256)
+def _strides(shape: tuple[int, ...], planar: bool) -> tuple[int, ...]:
+    strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
+    if not planar:
+        strides[-3:] = 1, shape[-1] * shape[-3], shape[-3]
+    return tuple(strides)
+
+
 def tensor_of(member: Member, target: Target) -> torch.Tensor:
     shape = member.output.shape
-    strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
-    if not target.planar:
-        strides[-3:] = 1, shape[-1] * shape[-3], shape[-3]
     # As a plain view, a change to it would count as a change to its neighbours, which autograd may have saved.
-    return target.flat.as_strided(shape, strides, member.offset).data
+    return target.flat.as_strided(shape, _strides(shape, target.planar), member.offset).data
 
 
 class _Bytes:

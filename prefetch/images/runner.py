@@ -51,22 +51,24 @@ class ImageRunner:
             context.cache.store(work.uploads, packed)
         memory = Memory(packed, packed.new_empty(work.scratch) if work.scratch else packed, self._cached(packed), host)
         menders = [mend for job in work.jobs if (mend := job.run(memory, context)) is not None]
-        memory = memory._replace(cache=self._cached(packed))  # A job may have moved it.
-        targets = [self._target(buffer, packed.device, restyled) for buffer in program.buffers]
-        members = sorted(
-            ((member, target) for buffer, target in zip(program.buffers, targets) for member in buffer.members),
-            key=lambda pair: pair[0].output.number,
-        )
-        outputs = [tensor_of(member, target) for member, target in members]
+        if work.jobs:  # One may have moved the cache.
+            memory = memory._replace(cache=self._cached(packed))
+        targets, made = [], {}
+        for buffer in program.buffers:
+            targets.append(target := self._target(buffer, packed.device, restyled))
+            for member in buffer.members:
+                made[member.output.number] = member, tensor_of(member, target)
+        members, outputs = zip(*map(made.__getitem__, range(len(made))))
         check = self_check.SelfCheck(work.samples, host) if work.samples and not self._is_checked else None
         self._is_checked |= check is not None
 
         def make(memory: Memory) -> None:
             execute(program, memory, targets, context.backend)
             if check is not None:
-                check.collect(outputs)
-            for (member, _), output in zip(members, outputs):
-                mix(output, member.mixes)
+                check.collect(list(outputs))
+            for member, output in zip(members, outputs):
+                if member.mixes:
+                    mix(output, member.mixes)
 
         def confirm() -> None:
             if [mend for mend in menders if mend()]:
@@ -77,8 +79,10 @@ class ImageRunner:
                 self._judge(check, program, memory, targets)
 
         make(memory)
-        kinds = [member.output.kind for member, _ in members]
-        dressed = [output if kind is torch.Tensor else output.as_subclass(kind) for output, kind in zip(outputs, kinds)]
+        dressed = list(outputs)
+        for member in members:
+            if member.output.kind is not torch.Tensor:
+                dressed[member.output.number] = outputs[member.output.number].as_subclass(member.output.kind)
         return Images(dressed, confirm if menders or check else None)
 
     def _cached(self, packed: torch.Tensor) -> torch.Tensor:
@@ -86,7 +90,7 @@ class ImageRunner:
         return cache.pixels if cache is not None and len(cache.pixels) else packed
 
     def _target(self, buffer: Buffer, device: torch.device, restyled: Collection[int]) -> Target:
-        if not all(member.output.number in restyled for member in buffer.members):
+        if not restyled or not all(member.output.number in restyled for member in buffer.members):
             return target_for(buffer, device)
         options = self._setup.options
         # Mixing comes before the cast, as it would have on the CPU. And torch rounds a float64 twice to narrow it.
