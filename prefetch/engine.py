@@ -165,10 +165,10 @@ class Engine:
             parts, self.parts, self._kept, self._copies = self.parts, None, None, None
             self.policy.end()
             self.policy.forget_workers()
-            self.source = source_of(self.loader, self.options) if self.options.cache else self.source
             self._closing.clear()
             if parts is not None:
                 parts.close()
+                self.source = type(self.source)(self.loader, self.options)  # The old one may hold cached rows.
 
     def __del__(self) -> None:
         if self.parts is not None:

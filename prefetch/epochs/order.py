@@ -83,7 +83,7 @@ class Sampled:
             size = len(sampler)
             return self._spans(0, lambda first, count: permuted(first, 1, count, size, None, grouping.device))
         # The state of a sampler's own generator after a `break` is the user's business.
-        if grouping and type(sampler) is RandomSampler and sampler.generator is None:
+        if type(sampler) is RandomSampler and sampler.generator is None:
             return self._torch_shuffle(len(sampler))
         return zip(iter(index_sampler(self._loader)), itertools.repeat(1))
 
@@ -91,7 +91,12 @@ class Sampled:
         """RandomSampler's order without its list of Python ints."""
         generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
         order = torch.randperm(size, generator=generator, device="cpu")
-        yield from self._spans(0, lambda first, count: order[first : first + count])
+        values = order.numpy()
+
+        def read(first: int, count: int) -> Any:
+            return order[first : first + count] if self._grouping else values[first : first + count].tolist()
+
+        yield from self._spans(0, read)
 
     def _spans(self, start: int, read: Callable[[int, int], Any]) -> Indices:
         """`read(first sample, samples)` for each task. The first is of one batch, to come soon."""

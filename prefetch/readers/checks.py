@@ -9,7 +9,7 @@ from .._machine import cores
 from .._options import Options
 from .._snapshot import Snapshot
 from ..images.batch import image_places
-from ..images.placement import held_back, offloaded, why_nothing_moves
+from ..images.placement import Transforms, held_back, offloaded, why_nothing_moves
 from ..images.setup import ImageSetup
 from ..monitor.meter import Meter
 from ..monitor.stats import BatchStats
@@ -24,6 +24,7 @@ class Checks:
         self._options = options
         self._warn = WarnOnce()
         self._limit = FailureLimit() if options.on_error == "replace" else None
+        self._placements: Transforms = {}  # Of the batch before.
         self._has_started = self._has_delivered = False
 
     def before_epoch(self, source: Source) -> None:
@@ -48,8 +49,10 @@ class Checks:
             self._has_delivered = True
             if offloaded(stats.transforms) and images.warning:
                 self._warn("images", images.warning)
-        if stats.transforms and (message := held_back(stats.transforms)):
-            self._warn("offload", f"{message}. See plan().")
+        if stats.transforms != self._placements:
+            self._placements = stats.transforms
+            if message := held_back(stats.transforms):
+                self._warn("offload", f"{message}. See plan().")
 
     def _check_first(self, source: Source, batch: Batch, meter: Meter, is_gpu: bool) -> None:
         transforms, offload = meter.total.transforms, self._options.offload

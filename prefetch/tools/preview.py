@@ -75,7 +75,7 @@ def preview(loader: Iterable[Any], path: str | os.PathLike[str]) -> None:
     The global random generators, and a CudaPrefetcher's position, are left as they were.
     """
     with borrowed(loader) as copy, OwnDraws(torch.initial_seed() & 0xFFFFFFFF, once=True):
-        tensors = [tensor.detach().cpu() for tensor in tree.flatten(next(iter(copy), None))[0]]
+        tensors = [tensor.detach().to("cpu") for tensor in tree.flatten(next(iter(copy), None))[0]]
     views, others = _views(tensors)
     if not views:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors) or "no tensor"
