@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import MEAN, STD, Pictures, assert_same, epochs_of
 from torch.utils.data import DataLoader
-from torchvision import transforms
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher, Generated
@@ -88,6 +88,17 @@ def test_a_sync_in_ones_own_batch_transform_is_named_once(syncs):
     assert messages.count("the user's own") == 8
     assert sum(f"{__file__}:{own.__code__.co_firstlineno + 2}" in message for message in messages) == syncs
     assert torch.cuda.get_sync_debug_mode() == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_without_a_ring_batches_keep_their_types_and_do_not_wait(monkeypatch, workers):
+    monkeypatch.setattr("prefetch.assembly.has_ring", lambda: False)
+    monkeypatch.setattr("prefetch.readers.has_ring", lambda: False)
+    plain = DataLoader([(tv_tensors.Image(torch.rand(3, 2, 2)), torch.eye(3)[1:, 1])] * 12, None, num_workers=workers)
+    loader = CudaPrefetcher(plain)
+    assert_same(list(loader), list(plain), "cuda")
+    assert not waits_for_the_step(loader)
 
 
 @pytest.fixture

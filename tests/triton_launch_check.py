@@ -36,7 +36,9 @@ class Driver:
         def run(x, y, z, stream, function, packed, launch_metadata, enter, leave, *args):
             if enter is not None:
                 enter(launch_metadata)
-            self.launches.append((function, x, y, z, stream, packed, [id(arg) if torch.is_tensor(arg) else arg for arg in args]))
+            self.launches.append(
+                (function, x, y, z, stream, packed, [id(arg) if torch.is_tensor(arg) else arg for arg in args])
+            )
 
         return run
 

@@ -85,18 +85,11 @@ class SideStream:
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self._device, non_blocking=True, copy=True)
 
-    def move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_cpu:
-            self._side.wait_stream(self._caller)  # It may still be writing the tensor.
-            self._record((tensor,), self._side)
-            return tensor if tensor.device == self._device else tensor.to(self._device)
-        # A copy from memory that is not pinned makes the host wait. torch cannot pin every kind of tensor.
-        can_pin = not tensor.is_quantized and _parts(tensor)[0].numel() > 0
-        if can_pin and tensor.layout == torch.strided and not tensor.is_nested:
-            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # pin_memory() refuses overlaps.
-        elif can_pin:
-            tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=True)
+    def move(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if not all(tensor.is_cpu for tensor in tensors):
+            self._side.wait_stream(self._caller)  # It may still be writing them.
+            self._record(tensors, self._side)
+        return [(_pinned(part) if part.is_cpu else part).to(self._device, non_blocking=True) for part in tensors]
 
     def mark(self) -> cuda.Event:
         event = self._spare_marks.pop() if self._spare_marks else cuda.Event(enable_timing=True)
@@ -181,6 +174,15 @@ class SideStream:
             if tensor.device == self._device:
                 for part in _parts(tensor):
                     part.record_stream(stream)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy from memory that is not pinned makes the host wait."""
+    if tensor.is_quantized or not _parts(tensor)[0].numel():  # torch cannot pin these.
+        return tensor
+    if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_contiguous() or tensor.is_pinned()):
+        tensor = tensor.clone()  # With gaps, it would cross by way of a dense copy that is not pinned.
+    return tensor.pin_memory()
 
 
 def _parts(tensor: Any) -> Sequence[torch.Tensor]:

@@ -74,7 +74,7 @@ class Stager:
 
     def _move(self, batch: Batch, contents: Packed) -> None:
         leaves: list[Any] = contents.leaves
-        batch.tensors = [self._stream.move(leaf) for leaf in leaves]
+        batch.tensors = self._stream.move(leaves)
         moved = self._stream.mark()
         batch.done = Marks(moved, moved, None)
 
@@ -96,14 +96,14 @@ class Stager:
             elif isinstance(leaf, Output):
                 batch.tensors.append(outputs[leaf.number])
             else:
-                batch.tensors.append(stream.move(leaf))
+                batch.tensors += stream.move([leaf])
 
     def _finish(self, batch: Batch) -> None:
         options, confirm, batch.confirm = self._options, batch.confirm, None
         if confirm is not None:
             confirm()
         if self._beyond is not None:
-            batch.tensors = [self._stream.move(tensor) for tensor in batch.tensors]
+            batch.tensors = self._stream.move(batch.tensors)
         if options.batch_transform is not None:
             self._transform(options.batch_transform, batch)
         if self._restyles:

@@ -41,8 +41,8 @@ class Stream(Protocol):
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         """A slot's bytes, where the images are to be made."""
 
-    def move(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Any other tensor, on the device and ready for this stream to read."""
+    def move(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Any other tensors, on the device and ready for this stream to read."""
 
     def mark(self) -> Event | None:
         """An event after what has been queued here, or None if that is finished already."""
@@ -85,8 +85,8 @@ class NoStream:
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host
 
-    def move(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.device == self._device else tensor.to(self._device)
+    def move(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensor if tensor.device == self._device else tensor.to(self._device) for tensor in tensors]
 
     def mark(self) -> None:
         return None

@@ -8,6 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.data import DataLoader
 
 from .._machine import run_queue_seconds
 from ..epochs.schedule import Schedule, Task
@@ -28,7 +29,7 @@ class InlineFeed:
         reader.start()
         self._reader = reader
         self._ring = ring
-        self._writer = ring and Writer(ring.file)
+        self._writer = None if ring is None else Writer(ring.file)
         self._stream = stream
         self._copies = ring is not None and stream.is_async  # Batches cross to a GPU, by way of a slot.
         self._lead = lead
@@ -100,7 +101,8 @@ class InlineFeed:
         ring, writer, reader = self._ring, self._writer, self._reader
         if ring is None or writer is None:
             tensors, batch.rebuild = tree.flatten(reader.read(batch.task, stats, None), detached=True)
-            batch.packed = Packed([copy_of(tensor) for tensor in tensors])
+            is_ours = type(reader.dataset) is DataLoader and reader.dataset.num_workers > 0  # Its workers sent copies.
+            batch.packed = Packed([tensor if is_ours else copy_of(tensor) for tensor in tensors])
             return
         slot = self._turn = (self._turn + 1) % ring.slots
         ring.reclaim()

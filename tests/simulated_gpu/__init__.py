@@ -1,7 +1,7 @@
 """Two simulated GPUs, on which the CUDA path runs where there is no real one. Its times mean nothing.
 
     with simulated_gpu.running() as gpu: ...
-    PYTHONPATH=tests python -m simulated_gpu [--interpret] script.py ...
+    PYTHONPATH=tests python -m simulated_gpu [--interpret | --interpret-first N] script.py ...
 
 Like real ones, they refuse tensors of mixed devices and keep a memory pool for each stream. Unlike real ones, they
 report in every run a race between streams or with the host, a missing record_stream, and a kernel's stray address.
@@ -11,6 +11,7 @@ that switched them on.
 
 import contextlib
 import importlib.util
+import math
 import os
 import sys
 import types
@@ -111,10 +112,10 @@ def _replacements():
 
 @contextlib.contextmanager
 def running(*, interprets=False):
-    """Raises at the end if there was a fault that nobody took with `gpu.take_faults()`."""
+    """`interprets` is True or a number. It raises at the end for any fault not taken with `gpu.take_faults()`."""
     prepare()
     gpu.reset()
-    gpu.is_on, gpu.interprets, gpu.pid = True, interprets, os.getpid()
+    gpu.is_on, gpu.interprets, gpu.pid = True, math.inf if interprets is True else interprets, os.getpid()
     with contextlib.ExitStack() as patches:
         for holder, name, value in list(_replacements()):
             patches.enter_context(mock.patch.object(holder, name, value, create=True))

@@ -32,7 +32,7 @@ class Launch:
         if found - {self.device}:
             raise ValueError(f"{self.name} is launched on {self.device}, with pointers to {sorted(map(str, found))}")
         grid = grid(given.arguments) if callable(grid) else grid
-        if not all(type(side) is int and 0 <= side for side in grid) or max(grid[1:], default=0) > 65535:
+        if not all(type(side) is int and side >= 0 for side in grid) or max(grid[1:], default=0) > 65535:
             raise ValueError(f"{self.name} is launched with the grid {grid}")
         self.programs = math.prod(grid)
         constants = [name for name in given.arguments if "constexpr" in str(signature.parameters[name].annotation)]
@@ -104,6 +104,7 @@ def by_reference(run_kernels, run_reference):
 
     def run(*args, **kwargs):
         if gpu.interprets:
+            gpu.interprets -= 1
             return run_kernels(*args, **kwargs)
         launches = []
         _held.append(launches)

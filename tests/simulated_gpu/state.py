@@ -30,7 +30,7 @@ class Gpu:
 
     def reset(self):
         # What a test may set.
-        self.interprets = False  # Whether the image kernels run in Triton's interpreter, not as their references.
+        self.interprets = 0  # How many more launches of image ops run in Triton's interpreter, not as their references.
         self.capacity = 16 << 30  # Bytes on each device.
         self.late_polls = 0  # An event says this many times that it is not complete before it says that it is.
         # What a test may read.
