@@ -21,7 +21,7 @@ pytest.importorskip("prefetch._scan")
 
 from scan_batches import by_reference, quick_interpreter
 
-from prefetch import CudaPrefetcher, ImageDecodeError
+from prefetch import CudaPrefetcher, ImageDecodeError, _triton
 from prefetch.images.decode.gpu import launches, scans
 
 RECIPE = transforms.Compose(
@@ -142,3 +142,13 @@ def test_large_photos_that_the_gpu_has_no_room_for_are_shrunk_by_the_worker(tmp_
 def test_it_is_refused_without_a_gpu(folder):
     with pytest.raises(ValueError, match="needs a CUDA device"):
         CudaPrefetcher(DataLoader(ImageFolder(folder, RECIPE)), "cpu", decode="gpu")
+
+
+@pytest.mark.cuda
+def test_where_triton_cannot_run_there_is_one_warning_and_the_workers_decode(folder, sent, monkeypatch):
+    monkeypatch.setattr(_triton, "why_not", lambda device: "no C compiler")
+    dataset = ImageFolder(folder, RECIPE)
+    with pytest.warns(UserWarning, match="no C compiler") as caught:
+        plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 8, num_workers=1), "cuda", decode="gpu")
+    assert sum("cuda-prefetch" in str(warning.message) for warning in caught) == 1
+    assert (plan.decoder, sent) == ("libjpeg-turbo", [])

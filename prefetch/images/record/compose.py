@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ...monitor.stats import CPU, DEVICE
-from . import pillow_calls, pillow_images, stand_ins, tensor_calls
+from . import pillow_calls, pillow_images, stand_ins, tensor_calls, usual_recipe
 from .recorder import Handle, Recorder, is_torchvisions, name_of
 
 
@@ -35,7 +35,11 @@ def _run(recorder: Recorder, compose: Any, inputs: tuple[Any, ...]) -> Any:
     recorder.composes += 1
     recorder.depth += 1
     try:
-        for step in compose.transforms:
+        steps = compose.transforms
+        if recorder.records and not is_many:
+            result, done = usual_recipe.start(recorder, steps, result, lambda step, x: _step(recorder, step, (x,)))
+            steps, inputs = steps[done:] if done else steps, (result,)
+        for step in steps:
             if recorder.records:
                 result = _step(recorder, step, inputs)
             else:

@@ -69,6 +69,7 @@ class Recorder:
         self.cause = ""  # Why this sample's pixels were last computed.
         self.unplaced: Names = ()  # Transforms that have left a real image's pixels alone.
         self.at_sample_end: list[Callable[[], None]] = []
+        self.recipes: dict[object, object] = {}  # What usual_recipe.py has learnt in this batch.
         self._may_rest = may_rest
         self._batch = object()
         self._fruitless = self._rested = 0
@@ -77,6 +78,7 @@ class Recorder:
 
     def start_batch(self, stats: BatchStats) -> None:
         last, self.stats, self._batch = self.stats, stats, object()
+        self.recipes = {}
         if self._may_rest:
             moved = any((DEVICE, "") in placed for placed in last.transforms.values())
             self._may_rest = not moved and last.decoders <= {"pillow"}
