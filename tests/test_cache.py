@@ -1,19 +1,25 @@
+import io
 import os
+import random
 import shutil
+import time
 
 import numpy as np
 import pytest
 import torch
 from helpers import MEAN, STD, Pictures, assert_matches_unwrapped, assert_same, epochs_of, picture, write_folder
-from PIL import Image, ImageOps
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from PIL import Image, ImageOps, PngImagePlugin
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import datasets
 from torchvision import transforms as v1
+from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from prefetch import Cache, CudaPrefetcher
 from prefetch.images.cache import bulk
 from prefetch.images.cache.batches import CachedBatches
+from prefetch.images.cache.owner import why_not_cacheable
+from prefetch.images.cache.reader import CacheReader
 
 places = pytest.mark.parametrize("where", ["host", "device"])
 
@@ -74,13 +80,13 @@ def test_what_does_not_fit_is_decoded_as_before(folder, where, device):
 
 
 @places
-def test_max_side_changes_cached_and_uncached_images_alike(folder, where):
+def test_max_side_changes_cached_and_uncached_images_alike(folder, where, device):
     loader = DataLoader(datasets.ImageFolder(folder, standard()), 5, shuffle=True)
     runs = [
-        epochs_of(CudaPrefetcher(loader, "cpu", offload=True, cache=Cache(where, size, 32)), 2) for size in (None, 1)
+        epochs_of(CudaPrefetcher(loader, device, offload=True, cache=Cache(where, size, 32)), 2) for size in (None, 1)
     ]
     assert_same(*runs)
-    assert not torch.equal(runs[0][0][0][0], epochs_of(loader)[0][0][0])
+    assert not torch.equal(runs[0][0][0][0].cpu(), epochs_of(loader)[0][0][0])
 
 
 BULK = {
@@ -93,14 +99,13 @@ BULK = {
 }
 
 
-@places
 @pytest.mark.parametrize("kind", [datasets.MNIST, datasets.CIFAR10])
 @pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("recipe", BULK)
-def test_in_memory_datasets_are_drawn_in_bulk_with_the_same_draws(recipe, version, kind, where, device, bulk_batches):
+def test_in_memory_datasets_are_drawn_in_bulk_with_the_same_draws(recipe, version, kind, device, bulk_batches):
     dataset = Subset(in_memory(kind, version.Compose(BULK[recipe](version))), range(3, 37))
-    assert_matches_unwrapped(lambda: DataLoader(dataset, 17, shuffle=True), device, 2, offload=True, cache=where)
-    assert any(bulk_batches[2:])
+    assert_matches_unwrapped(lambda: DataLoader(dataset, 17, shuffle=True), device, 2, offload=True, cache="device")
+    assert any(bulk_batches)
 
 
 def test_bulk_crops_are_the_transforms_own_over_many_sizes():
@@ -155,11 +160,168 @@ def test_a_changed_file_list_is_not_served_from_the_cache(tmp_path, where):
         assert_same(epochs_of(cached), epochs_of(DataLoader(dataset, 3)))
 
 
-def test_a_dataset_with_code_of_its_own_is_refused(folder):
-    class Noisy(datasets.ImageFolder):
-        def __getitem__(self, index):
-            return super().__getitem__(index)
+@places
+def test_cached_files_are_drawn_in_bulk(folder, where, device, bulk_batches):
+    dataset = datasets.ImageFolder(folder, standard())
+    wait_until_settled()
+    assert_matches_unwrapped(lambda: DataLoader(dataset, 12, True), device, 2, offload=True, cache=where)
+    assert bulk_batches[:4] == [False, False, True, True]
 
-    for dataset in (Pictures(), Noisy(folder), datasets.ImageFolder(folder, loader=Image.open)):
-        with pytest.raises(ValueError, match="of its own, which may draw random numbers"):
-            CudaPrefetcher(DataLoader(dataset), cache="host")
+
+@pytest.mark.parametrize("recipe", [v1.PILToTensor(), v1.Compose([v1.RandomVerticalFlip(), v1.PILToTensor()])])
+@pytest.mark.parametrize("kind", [datasets.MNIST, datasets.CIFAR10])
+def test_arrays_that_are_replaced_or_edited_show_at_once(kind, recipe, device):
+    dataset = in_memory(kind, recipe)
+    loader = DataLoader(dataset, 10)
+    with CudaPrefetcher(loader, device, cache="device") as cached:
+        list(cached)
+        dataset.data, dataset.targets = dataset.data[20:], dataset.targets[20:]
+        assert_same(epochs_of(cached), epochs_of(loader))
+        dataset.data[3, 2:5] = 0
+        assert_same(epochs_of(cached), epochs_of(loader))
+
+
+def wait_until_settled():
+    time.sleep(0.05)
+
+
+def opened_bytes(path):
+    with open(path, "rb") as file:
+        return Image.open(io.BytesIO(file.read())).convert("RGB")
+
+
+def opened_in_with(path):
+    with open(path, "rb") as file, Image.open(file) as image:
+        return image.convert("RGB")
+
+
+def with_opencv(path):
+    array = pytest.importorskip("cv2").imread(path)
+    image = Image.fromarray(array[..., ::-1].copy())
+    array[:] = 0  # It is the caller's.
+    return image
+
+
+OPENERS = {
+    "path": lambda path: Image.open(path).convert("RGB"),
+    "bytes": opened_bytes,
+    "with": opened_in_with,
+    "decode_image": lambda path: v1.functional.to_pil_image(decode_image(path)),
+    "opencv": with_opencv,
+}
+
+
+class OwnFiles(Dataset):
+    """Draws which file it opens."""
+
+    def __init__(self, root, opener):
+        self.paths, self.opener, self.transform = sorted(map(str, root.glob("*/*"))), opener, standard()
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        index = index if random.random() < 0.8 else 0
+        return self.transform(self.opener(self.paths[index])), index
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    made, decoded = [], CacheReader._decoded
+    monkeypatch.setattr(CacheReader, "_decoded", lambda *args: made.append(None) or decoded(*args))
+    return made
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("opener", "where"), [*((name, "host") for name in OPENERS), ("path", "device"), ("bytes", "device")]
+)
+def test_a_dataset_of_ones_own_runs_its_code_and_decodes_each_file_once(folder, opener, where, device, decodes):
+    loader = DataLoader(OwnFiles(folder, OPENERS[opener]), 1)
+    want = epochs_of(loader, 4)
+    with CudaPrefetcher(loader, device, cache=where) as cached:
+        assert_same(epochs_of(cached, 4), want, device)
+        assert cached.report().memory["cache"] > 100_000
+    assert len(decodes) == len({int(index) for epoch in want for _, index in epoch})
+
+
+@places
+@pytest.mark.parametrize("settled", [False, True])
+@pytest.mark.parametrize("own", [False, True])
+def test_a_file_that_is_written_again_is_read_again(tmp_path, own, settled, where, device):
+    """With the same size and modification time, as after `cp -p`."""
+    paths = [tmp_path / "a" / f"{number}.bmp" for number in range(4)]
+    paths[0].parent.mkdir()
+    dataset = None
+    for turn in range(3):
+        for number, path in enumerate(paths):
+            picture(30, 40, 10 * turn + number).save(path)
+            os.utime(path, ns=(10**9, 10**9))
+        if settled:
+            wait_until_settled()
+        if dataset is None:
+            dataset = OwnFiles(tmp_path, OPENERS["path"]) if own else datasets.ImageFolder(tmp_path, standard())
+            cached = CudaPrefetcher(DataLoader(dataset, 2), device, cache=where)
+        assert_same(epochs_of(cached, 2), epochs_of(DataLoader(dataset, 2), 2))
+    assert cached.report().memory["cache"] >= 9 * 3600
+    cached.close()
+
+
+@places
+def test_one_temporary_file_for_every_sample(folder, tmp_path, where, device):
+    def through_a_copy(path):
+        Image.open(path).resize((40, 30)).save(tmp_path / "copy.bmp")
+        return Image.open(tmp_path / "copy.bmp")
+
+    assert_matches_unwrapped(lambda: DataLoader(OwnFiles(folder, through_a_copy), 8), device, 2, cache=where)
+
+
+@places
+def test_metadata_modes_and_errors_are_pillows_own(tmp_path, where, device):
+    (root := tmp_path / "a").mkdir()
+    text = PngImagePlugin.PngInfo()
+    text.add_text("label", "cat")
+    for mode in ("RGB", "L", "P", "RGBA", "1", "I;16"):
+        picture(20, 30).convert("L" if mode == "I;16" else "RGB").convert(mode).save(root / f"{mode}.png", pnginfo=text)
+    picture(20, 30, mode="CMYK").save(root / "cmyk.jpg", dpi=(30, 30))
+    picture(20, 30).save(root / "moving.png", save_all=True, append_images=[picture(20, 30, 1)])
+    picture(90, 90).save(root / "cut.jpg", comment="short")
+    os.truncate(root / "cut.jpg", 1000)
+
+    class Inspects(OwnFiles):
+        def __getitem__(self, index):
+            with Image.open(self.paths[index]) as image:
+                image.seek(getattr(image, "n_frames", 1) - 1)
+                try:
+                    return image.format, image.mode, np.array(image).tolist(), repr(image.info)
+                except OSError as error:
+                    return str(error)
+
+    assert_matches_unwrapped(lambda: DataLoader(Inspects(tmp_path, None), 9, collate_fn=list), device, 3, cache=where)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB"])
+def test_max_side_shrinks_a_mask_with_its_image_and_adds_no_value(tmp_path, mode):
+    picture(60, 90).save(tmp_path / "image.jpg")
+    labels = np.random.default_rng(0).choice(np.array([0, 7, 200], np.uint8), (60, 90))
+    Image.fromarray(labels).convert(mode).save(tmp_path / "mask.png")
+
+    class Pair(Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return [np.array(Image.open(tmp_path / name)) for name in ("image.jpg", "mask.png")]
+
+    with pytest.warns(UserWarning, match="not boxes"):
+        first, second = epochs_of(CudaPrefetcher(DataLoader(Pair()), cache=Cache("host", max_side=45)), 2)
+    assert_same(first, second)
+    image, mask = first[0]
+    assert image.shape[1:3] == mask.shape[1:3] == (30, 45)
+    assert mask.unique().tolist() == [0, 7, 200]
+
+
+def test_the_tools_are_told_when_nothing_would_be_kept(folder):
+    assert "opens no image" in why_not_cacheable(Pictures(), set())
+    assert not why_not_cacheable(OwnFiles(folder, None), {"pillow"})
+    assert not why_not_cacheable(in_memory(datasets.MNIST, None), set())

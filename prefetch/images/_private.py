@@ -62,5 +62,7 @@ def end_loading(file: Any, size: tuple[int, int]) -> None:
     """Leave an opened file as load() does, but with no pixels."""
     if file._exclusive_fp and file._close_exclusive_fp_after_loading:
         file.fp.close()
+    if file.format == "PNG":
+        file._text, file.png = file.png.im_text, None
     file.fp, file.map, file.tile, file.readonly, file._size = None, None, [], 0, size
     del file.__dict__[PILLOW_PIXELS]

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..monitor.stats import BatchStats
 from .cache.batches import CachedBatches
-from .cache.reader import Cached
+from .cache.reader import CacheReader
+from .cache.stock import Stock, is_stock
 from .decode.files import Files
 from .record import hooks
 from .record.active import state
@@ -27,17 +28,20 @@ class ImageLoading:
         may_rest = self._augment is None and setup.cache is None and options.offload is not True
         self._recorder = Recorder(off=setup.no_offload, exact=setup.exact, may_rest=may_rest)
         self._files = self._recorder.files = Files(self._recorder, lazy=setup.records, on_gpu=setup.decodes_on_gpu)
+        if setup.cache is not None:
+            self._files.cache = CacheReader(setup.cache, options.cache.max_side)
         self._whole_batches: CachedBatches | None = None
 
     def through_cache(self, dataset: Any) -> Any:
         """What to index in the dataset's place."""
-        setup = self._setup
-        if setup.cache is None:
+        cache = self._files.cache
+        if cache is None or not is_stock(dataset):
             return dataset
-        cached = Cached(dataset, setup.cache, setup.options.cache.max_side, self._files)
-        if self._augment is None and not setup.no_offload:
-            self._whole_batches = CachedBatches(cached)
-        return cached
+        cache.has_only_photos = True
+        stock = Stock(dataset, cache)
+        if self._augment is None and not self._setup.no_offload:
+            self._whole_batches = CachedBatches(stock, self._setup.takes_in_bulk)
+        return stock
 
     def whole_batch(self, indices: Sequence[int], stats: BatchStats) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
@@ -48,6 +52,8 @@ class ImageLoading:
         """The hooks are in place, for this thread, while one batch is read and collated."""
         recorder, outer = self._recorder, state.recorder
         recorder.start_batch(stats)
+        if self._files.cache is not None:
+            self._files.cache.stats = stats
         records = self._setup.records and not recorder.rests
         with hooks.WATCHING, hooks.RECORDING if records else contextlib.nullcontext():
             recorder.stack, recorder.is_reading, state.recorder = stack, True, recorder

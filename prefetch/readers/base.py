@@ -19,6 +19,7 @@ from .._seeding import OwnDraws, generators_of, seed_globals
 from .._torch_private import has_stock_iteration
 from ..epochs.order import Order
 from ..epochs.schedule import Epoch, Task
+from ..images.cache.owner import ImageCache
 from ..images.setup import ImageSetup
 from ..monitor.stats import BatchStats
 
@@ -94,12 +95,14 @@ class Source:
                 'on_error="replace" needs a DataLoader over a map-style dataset: a stream cannot go on after it has '
                 "raised. Catch the error inside the stream."
             )
-        if self.options.cache is not None:
-            raise ValueError("cache= needs a DataLoader over a map-style dataset, whose samples can be looked up again")
+        if self.options.cache is not None and not self.is_by_sample:
+            raise ValueError("cache= needs a DataLoader, so that it can see the dataset open its files")
 
     def open_cache(self, images: ImageSetup, cache: DataCache | None) -> DataCache | None:
         """At each iter(), with what the call before returned."""
-        return None
+        if self.options.cache is None or isinstance(cache, ImageCache):
+            return cache
+        return ImageCache(self.loader.dataset, images)
 
     @property
     def workers(self) -> int:

@@ -16,11 +16,10 @@ from .._seeding import OwnDraws, set_epoch_seed
 from ..epochs.order import Order, Sampled
 from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_sampler
 from ..epochs.schedule import Epoch, Task
-from ..images.cache.owner import ImageCache, why_not_cacheable
 from ..images.setup import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
-from .base import DataCache, Reader, Source, is_plain_loader
+from .base import Reader, Source, is_plain_loader
 from .replace import Replacements
 from .samples import SampleReader
 
@@ -38,17 +37,8 @@ class MapSource(Source):
 
     def check(self) -> None:
         loader = self.loader
-        if self.options.cache is None:
-            return
-        if refusal := why_not_cacheable(loader.dataset):
-            raise ValueError(refusal)
-        if loader.batch_sampler is None and stock_sampler(loader) is not None:
+        if self.options.cache is not None and loader.batch_sampler is None and stock_sampler(loader) is not None:
             raise ValueError("cache= reads images one at a time; give the batch sampler as batch_sampler=")
-
-    def open_cache(self, images: ImageSetup, cache: DataCache | None) -> DataCache | None:
-        if self.options.cache is None or isinstance(cache, ImageCache):
-            return cache
-        return ImageCache(self.loader.dataset, images)
 
     def order(self) -> Order:
         return Sampled(self.loader)

@@ -98,7 +98,7 @@ def draw_views(recipe: Recipe, example: RecordedImage, heights: np.ndarray, widt
     """One View whose numbers are arrays. `example` is the first image, recorded the usual way."""
     crop, flip, model, count = recipe.crop, recipe.flip, example.first_view, len(heights)
     flips, resizes = int(flip is not None), hasattr(crop, "scale")
-    if len(example.steps) > 1 or (model.method == v.COPY) == resizes:
+    if len(example.steps) > 1 or model.transposed or (model.method == v.COPY) == resizes:
         return None
     if resizes:
         for each in (8, 2 * _ATTEMPTS + 3):

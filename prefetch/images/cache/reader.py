@@ -1,154 +1,226 @@
-"""Reads a known image dataset through the cache.
+"""Gives a dataset the pixels of the files that it opens, from the cache where it can.
 
-Only a dataset whose __getitem__ is torchvision's own can be cached. There we know that the image
-is fixed until `transform` gets it, so the cache cannot freeze an augmentation.
+The cache knows an image by its encoded bytes and never by a sample's index. The dataset's own code and
+draws therefore still run, and no change to the dataset or its files can bring back old pixels. A file
+that cannot be read is left to the dataset, so that the error comes from where it always did.
 """
 
 from __future__ import annotations
 
-import bisect
+import io
 import os
-import zlib
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
-from torch.utils.data import ConcatDataset, Subset
-from torchvision import datasets
-from torchvision.datasets import folder
+import torch
+from PIL import ExifTags, Image, ImageFile
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
 
-from ...datasets.known import inherits
-from ..decode.files import Files, lazy_image
-from ..pixels import CACHE, Pixels, Placed, Sink, Upload, Window, from_pil, interleaved, to_pil
-from . import index as column
-from .index import CacheIndex
+from ...monitor.stats import BatchStats
+from .._private import can_defer_pillow
+from ..record.active import Suspended
+from . import sources
+from .index import CacheIndex, Entry
+from .kept import Arriving, Kept, OnDevice
+from .shrink import shrunk, shrunk_array, size_within
+from .sources import Source, key_of
 
+# Height x width x channels, and the EXIF orientation.
+Decoded = tuple[np.ndarray, int]
 
-def leaves_of(dataset: Any) -> list[Any]:
-    """The datasets that hold the images. Raises if one of them cannot be cached."""
-    if inherits(dataset, Subset):
-        return leaves_of(dataset.dataset)
-    if inherits(dataset, ConcatDataset):
-        return list({id(leaf): leaf for part in dataset.datasets for leaf in leaves_of(part)}.values())
-    name = type(dataset).__name__
-    if inherits(dataset, datasets.DatasetFolder):
-        if dataset.loader in (folder.default_loader, folder.pil_loader):
-            return [dataset]
-        cause = f"{name} has a loader of its own"
-    elif inherits(dataset, datasets.MNIST) or inherits(dataset, datasets.CIFAR10):
-        return [dataset]
-    else:
-        cause = f"{name} has a __getitem__ of its own"
-    raise ValueError(
-        f"cache= cannot be used: {cause}, which may draw random numbers, and a cache would freeze them. It works "
-        "for ImageFolder, MNIST, CIFAR, TensorDataset and ArrayDataset, and for a Subset of those."
-    )
+# How a file is decoded: in its own mode, or converted as torchvision's loader does.
+_AS_STORED, _AS_RGB = b"stored", b"rgb"
+# Formats in which loading does nothing but decode.
+_PLAIN = (JpegImageFile, PngImageFile, BmpImageFile, PpmImageFile)
+_LOSSY = ("JPEG", "MPO", "WEBP")
 
 
-def tag_of(path: Any) -> int:
-    """Guards against a dataset whose list of files was changed."""
-    return zlib.crc32(os.fsencode(path))
-
-
-class _Whole(Pixels):
-    """A decoded image. Its only metadata, cached or not, is its EXIF orientation."""
-
-    def __init__(self, shape: Any, orientation: int, pixels: Callable[[], np.ndarray]) -> None:
-        self.height, self.width, self.channels = shape
-        self._orientation = orientation
-        self._pixels = pixels
-
-    def read(self, window: Window) -> np.ndarray:
-        return window.of(self._pixels())
-
-    def info(self) -> dict[str, bytes]:
-        exif = Image.Exif()
-        exif[ExifTags.Base.Orientation] = self._orientation
-        return {"exif": exif.tobytes()} if self._orientation > 1 else {}
-
-
-class _OnDevice(_Whole):
-    on_device = True
-
-    def __init__(self, key: int, entry: list[int], pixels: Callable[[], np.ndarray]) -> None:
-        super().__init__(entry[column.HEIGHT : column.ORIENTATION], entry[column.ORIENTATION], pixels)
-        self._key = key
-        self._entry = entry
-
-    def place(self, window: Window, sink: Sink) -> Placed:
-        if not self._entry[column.READY]:
-            pixels = self._pixels()
-            offset, memory = sink.allocate(pixels.size)
-            memory.reshape(pixels.shape)[:] = pixels
-            sink.uploads.append(Upload(self._key, offset, pixels.size, self._entry[column.OFFSET]))
-        return interleaved(CACHE, self._entry[column.OFFSET], self.whole, self.channels)
-
-
-class Cached:
-    def __init__(self, dataset: Any, index: CacheIndex, max_side: int | None, files: Files) -> None:
-        self.dataset = dataset
+class CacheReader:
+    def __init__(self, index: CacheIndex, max_side: int | None) -> None:
         self.index = index
-        self._max_side = max_side
-        self._files = files
-        self.leaves = leaves_of(dataset)
-        self._first_keys = dict(zip(map(id, self.leaves), np.cumsum([0, *map(len, self.leaves)]).tolist()))
+        self.max_side = max_side
+        self.has_only_photos = False  # Otherwise max_side has to tell photos from masks.
+        self.stats = BatchStats()
 
-    def _resolve(self, index: Any) -> tuple[Any, int]:
-        dataset: Any = self.dataset
-        while id(dataset) not in self._first_keys:
-            if inherits(dataset, Subset):
-                dataset, index = dataset.dataset, dataset.indices[index]
-            else:
-                index = range(len(dataset))[index]
-                part = bisect.bisect_right(dataset.cumulative_sizes, index)
-                dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
-        return dataset, range(len(dataset))[index]
+    def of_file(self, image: ImageFile.ImageFile) -> Kept | None:
+        """For what Image.open gave, in place of loading it."""
+        if type(image) not in _PLAIN or image.mode not in ("RGB", "L") or image.fp is None:
+            return None
+        # After draft(), Pillow decodes at another scale.
+        if not can_defer_pillow() or image.decoderconfig or getattr(image, "is_animated", False):
+            return None
+        kind, size, mode = type(image), image.size, image.mode
 
-    def __getitem__(self, index: Any) -> tuple[Any, Any]:
-        dataset, index = self._resolve(index)
-        if isinstance(dataset, datasets.DatasetFolder):
-            path, target = dataset.samples[index]
-            tag = tag_of(path)
+        def decode(data: bytes) -> Decoded:
+            fresh = kind(io.BytesIO(data))
+            before = _metadata(fresh)
+            fresh.load()
+            if (fresh.size, fresh.mode, _metadata(fresh)) != (size, mode, before):
+                raise ValueError("this file has metadata after its pixels")
+            return _array(shrunk(fresh, self.max_side, is_photo=fresh.format in _LOSSY)), 1
+
+        width, height = size_within(*size, self.max_side)
+        return self._pixels(sources.in_file(image.fp), _AS_STORED, width * height * len(mode), decode)
+
+    def is_too_large(self, image: Image.Image) -> bool:
+        return size_within(*image.size, self.max_side) != image.size
+
+    def shrunk(self, image: Image.Image) -> Image.Image:
+        """For a file that is too large, and of a kind that the cache does not keep."""
+        with Suspended(), image:
+            return shrunk(image, self.max_side, is_photo=image.format in _LOSSY)
+
+    def shrunk_tensor(self, image: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+        """For what torchvision has decoded from `data` by itself."""
+        if self.max_side is None or max(image.shape[-2:]) <= self.max_side:
+            return image
+        is_photo = data[:2].tolist() == [0xFF, 0xD8]
+        with Suspended():
+            frames = image.movedim(-3, -1).reshape(-1, *image.shape[-2:], image.shape[-3]).numpy()
+            small = torch.from_numpy(np.stack([shrunk_array(one, self.max_side, is_photo=is_photo) for one in frames]))
+        return (small if image.ndim == 4 else small[0]).movedim(-1, -3)
+
+    def of_jpeg(self, data: bytes, channels: int) -> Kept | None:
+        def decode(data: bytes) -> Decoded:
+            image = JpegImageFile(io.BytesIO(data)).convert("RGB" if channels == 3 else "L")
+            return _array(shrunk(image, self.max_side, is_photo=True)), 1
+
+        return self._pixels(Source(lambda: data), b"jpeg %d" % channels, self._usual_size(), decode)
+
+    def as_rgb(self, path: Any) -> Kept | None:
+        """What torchvision's default loader gives."""
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            return None
+        path = os.fspath(path)
+        try:
+            source = sources.at_path(path, os.stat(path))
+        except FileNotFoundError:  # No newer pixels have taken the place of those that were kept.
+            name = self.index.name(key_of(_AS_RGB + b" at", os.fsencode(path)))
+            if name is None or not name.entry.ready:
+                return None
+            return self._kept(name.entry, lambda: self._decode_rgb(sources.read_again(Source(bytes, path)))[0])
+        except OSError:
+            return None
+        return self._pixels(source, _AS_RGB, self._usual_size(), self._decode_rgb)
+
+    def rgb_entry(self, path: str | os.PathLike[str]) -> Entry | None:
+        """The entry that as_rgb() would use, if that takes no more than a look at the file's status."""
+        name = self.index.name(key_of(_AS_RGB + b" at", os.fsencode(path)))
+        if name is None or not name.entry.ready or name.signature == sources.UNSETTLED:
+            return None
+        try:
+            return name.entry if sources.signature_of(os.stat(path)) == name.signature else None
+        except OSError:
+            return None
+
+    def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
+        """cv2.imread. An array cannot wait for the device, so only a cache on the host keeps it."""
+        if not isinstance(path, (str, os.PathLike)) or any(type(flag) is not int for flag in flags):
+            return original()
+        path, made = os.fspath(path), []
+
+        def read() -> Any:
+            array = original()
+            if array is not None:
+                is_photo = os.fsdecode(path).lower().endswith((".jpg", ".jpeg", ".webp"))
+                with Suspended():
+                    small = shrunk_array(np.atleast_3d(array), self.max_side, is_photo=is_photo)
+                array = small if array.ndim == 3 else small[..., 0]
+            made.append(array)
+            return array
+
+        def decode(data: bytes) -> Decoded:
+            array = read()
+            # OpenCV has read the file for itself, and it may have changed since we did.
+            if array is None or array.dtype != np.uint8 or array.shape[2:] == (1,) or source.read() != data:
+                raise ValueError("not an image that the cache keeps")
+            return np.atleast_3d(array), 1
+
+        if not self.index.on_host or not os.path.isfile(path):
+            return read()
+        source = sources.at_path(path, os.stat(path))
+        pixels = self._pixels(source, f"opencv {flags}".encode(), self._usual_size(), decode)
+        if made or pixels is None:
+            return made[0] if made else read()
+        array = pixels.read(pixels.whole)
+        return (array if pixels.channels > 1 else array[..., 0]).copy()
+
+    def _usual_size(self) -> int:
+        return self.index.used // max(self.index.images, 1)
+
+    def _pixels(self, source: Source, recipe: bytes, size: int, decode: Callable[[bytes], Decoded]) -> Kept | None:
+        """None if the file is damaged, or if the cache neither has nor wants nor shrinks it."""
+        index, name_key, name = self.index, b"", None
+        is_wanted = self.max_side is not None or index.has_room(size)
+        if source.path is not None:
+            name_key = key_of(recipe + b" at", os.fsencode(source.path))
+            name = index.name(name_key)
+            if name is not None and name.entry.ready and name.signature == source.signature != sources.UNSETTLED:
+                return self._kept(name.entry, lambda: decode(sources.read_again(source))[0])
+            if name is None and not is_wanted:
+                return None
+        started = time.perf_counter()
+        try:
+            data = source.read()
+        except OSError:
+            return None
+        self.stats.read += time.perf_counter() - started
+        key = key_of(recipe, data)
+        entry = index.entry(key)
+        if entry is not None and entry.ready:
+            pixels = self._kept(entry, lambda: decode(data)[0])
+        elif is_wanted and (decoded := self._decoded(decode, data)):
+            entry = index.add_entry(key, decoded[0].shape, decoded[1])
+            pixels = self._filled(entry, *decoded)
         else:
-            target = int(dataset.targets[index]) if isinstance(dataset, datasets.MNIST) else dataset.targets[index]
-            tag = 0
-        source = self._source(dataset, index, tag)
-        image: Any = lazy_image(source, source.info)
-        if dataset.transform is not None:
-            image = dataset.transform(image)
-        return image, target if dataset.target_transform is None else dataset.target_transform(target)
+            return None
+        if name_key and entry is not None and (name is None or (name[0], name[1].at) != (source.signature, entry.at)):
+            index.add_name(name_key, source.signature, entry)
+        return pixels
 
-    def _source(self, dataset: Any, index: int, tag: int) -> _Whole:
-        cache, key = self.index, self._first_keys[id(dataset)] + index
-        if key >= len(cache.entries) - 1:
-            raise ValueError("the dataset has grown since its cache was made; call close() to start a new one")
-        entry = cache.entries[key].tolist()
-        if entry[column.READY] and entry[column.TAG] == tag:
-            if cache.on_host:
-                kept = cache.pixels(entry)
-                return _Whole(kept.shape, entry[column.ORIENTATION], lambda: kept)
-            return _OnDevice(key, entry, lambda: self._decode(dataset, index)[0])
-        pixels, orientation = self._decode(dataset, index)
-        entry = cache.reserve(key, pixels.shape, orientation, tag)
-        if entry is not None and not cache.on_host:
-            return _OnDevice(key, entry, lambda: pixels)
-        if entry is not None:
-            cache.pixels(entry)[:] = pixels
-            cache.mark_ready([key])
-            pixels = cache.pixels(entry)
-        return _Whole(pixels.shape, orientation, lambda: pixels)
+    def _decoded(self, decode: Callable[[bytes], Decoded], data: bytes) -> Decoded | None:
+        stats, started, before = self.stats, time.perf_counter(), self.stats.decode
+        try:
+            with Suspended():
+                decoded = decode(data)
+        except Exception:
+            return None
+        if stats.decode == before:
+            stats.decode += time.perf_counter() - started
+            stats.decoders.add("pillow")
+        return decoded
 
-    def _decode(self, dataset: Any, index: int) -> tuple[np.ndarray, int]:
-        if isinstance(dataset, datasets.DatasetFolder):
-            image = self._files.open_now(dataset.samples[index][0])
-        else:
-            image = to_pil(np.atleast_3d(np.asarray(dataset.data[index])))
-        orientation = _orientation(image)
-        if self._max_side is not None and max(image.size) > self._max_side:
-            width, height = (max(1, round(side * self._max_side / max(image.size))) for side in image.size)
-            image = image.resize((width, height), Image.Resampling.BICUBIC)
-        return from_pil(image, Window(0, 0, image.height, image.width)), orientation
+    def _decode_rgb(self, data: bytes) -> Decoded:
+        file = Image.open(io.BytesIO(data))
+        image, is_photo = file.convert("RGB"), self.has_only_photos or file.format in _LOSSY
+        return _array(shrunk(image, self.max_side, is_photo=is_photo)), _orientation(image)
+
+    def _kept(self, entry: Entry, decode: Callable[[], np.ndarray]) -> Kept:
+        self.stats.decoders.add("cache")
+        return Kept(self.index.pixels(entry), entry.orientation) if self.index.on_host else OnDevice(entry, decode)
+
+    def _filled(self, entry: Entry | None, pixels: np.ndarray, orientation: int) -> Kept:
+        index = self.index
+        if entry is None or not (index.on_host or index.has_room(entry.size)):
+            return Kept(pixels, orientation)
+        if not index.on_host:
+            return Arriving(pixels, entry)
+        index.pixels(entry)[:] = pixels
+        index.mark_ready([(entry.at, entry.offset)])
+        return Kept(index.pixels(entry), orientation)
+
+
+def _metadata(image: Image.Image) -> tuple[object, ...]:
+    return dict(image.info), list(getattr(image, "private_chunks", ()))
+
+
+def _array(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -18,6 +18,8 @@ from PIL import Image, ImageFile, JpegImagePlugin
 from torchvision.io import ImageReadMode
 
 from .._private import can_defer_pillow
+from ..cache.kept import info_of
+from ..cache.reader import CacheReader
 from ..pixels import Pixels
 from ..record.active import Suspended
 from ..record.functionals import as_tensor
@@ -26,7 +28,7 @@ from ..record.recorder import Recorder
 from . import jpeg
 from .jpeg import has_window_decoder
 
-__all__ = ["has_window_decoder", "lazy_image"]
+__all__ = ["has_window_decoder"]
 
 Original = Callable[..., Any]
 
@@ -46,6 +48,7 @@ class Files:
             self._jpeg_class = GpuJpeg
         self._lazy = lazy and has_window_decoder() and can_defer_pillow()
         self._failure: tuple[Exception, str] | None = None
+        self.cache: CacheReader | None = None
         self.are_read_again = False  # Whether the dataset has computed several views of one file.
 
     @property
@@ -59,12 +62,8 @@ class Files:
             return None
         return self._jpeg_class(data, *size, channels or jpeg.channels_of(data), self._recorder)
 
-    def open_now(self, path: Any) -> Image.Image:
-        """What torchvision's pil_loader gives or raises."""
-        with Suspended():
-            return self.open(path, lazy=False)
-
     def open(self, path: Any, *, lazy: bool) -> Image.Image:
+        """What torchvision's pil_loader gives or raises."""
         stats, started = self._recorder.stats, time.perf_counter()
         try:
             with open(path, "rb", buffering=0) as file:
@@ -111,6 +110,9 @@ def _info_of(data: bytes) -> Info:
 
 def pil_loader(recorder: Recorder, original: Original, /, path: Any) -> Image.Image:
     """Most callers never look at the metadata, so this way does not even parse it."""
+    cache = recorder.files.cache
+    if cache is not None and (kept := cache.as_rgb(path)) is not None:
+        return lazy_image(kept, functools.partial(info_of, kept))
     return recorder.files.open(path, lazy=recorder.files.is_lazy)
 
 
@@ -119,6 +121,11 @@ def open_image(recorder: Recorder, original: Original, /, *args: Any, **kwargs: 
     with Suspended():
         image = original(*args, **kwargs)
     stats.read += time.perf_counter() - started
+    cache = recorder.files.cache
+    if cache is not None and cache.is_too_large(image):  # Its size has to be the smaller one from the start.
+        if (kept := cache.of_file(image)) is None:
+            return cache.shrunk(image)
+        load_lazily(image, kept)
     return image
 
 
@@ -147,7 +154,10 @@ def _source_of(recorder: Recorder, image: ImageFile.ImageFile) -> Pixels | None:
 def load(recorder: Recorder, original: Original, image: ImageFile.ImageFile) -> Any:
     if not getattr(image, "tile", None):
         return original(image) if handle_of(image) is None else PixelAccess(image)
-    source = _source_of(recorder, image) if recorder.files.is_lazy else None
+    cache = recorder.files.cache
+    source: Pixels | None = None if cache is None else cache.of_file(image)
+    if source is None and recorder.files.is_lazy:
+        source = _source_of(recorder, image)
     if source is not None:
         load_lazily(image, source)
         return PixelAccess(image)
@@ -173,13 +183,32 @@ def decode_image(recorder: Recorder, original: Original, /, data: Any, mode: int
     """The operator behind torchvision's decode_image, read_image and decode_jpeg."""
     is_file = type(data) is torch.Tensor and data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu
     is_whole = mode in (ImageReadMode.UNCHANGED.value, ImageReadMode.RGB.value)
-    if is_file and is_whole and recorder.files.is_lazy and recorder.records and _decodes_as_pillow_does(original):
+    cache, is_lazy = recorder.files.cache, recorder.files.is_lazy and recorder.records
+    if is_file and is_whole and (is_lazy or cache is not None) and _decodes_as_pillow_does(original):
         contents = data.numpy().tobytes()
         source = recorder.files.pixels_of(contents, 3 if mode == ImageReadMode.RGB.value else None)
         if source is not None and (not turns or jpeg.is_surely_upright(contents)):
-            return as_tensor(recorder, whole(source))
+            kept = None if cache is None else cache.of_jpeg(contents, source.channels)
+            if is_lazy:
+                return as_tensor(recorder, whole(kept or source))
+            if kept is not None:
+                return torch.from_numpy(kept.read(kept.whole).copy()).permute(2, 0, 1)
     stats, started = recorder.stats, time.perf_counter()
     image = original(data, mode, turns)
     stats.decode += time.perf_counter() - started
     stats.decoders.add("pillow")
-    return image
+    return image if cache is None else cache.shrunk_tensor(image, data)
+
+
+def imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """OpenCV's."""
+
+    def read() -> Any:
+        stats, started = recorder.stats, time.perf_counter()
+        array = original(*args, **kwargs)
+        stats.decode += time.perf_counter() - started
+        stats.decoders.add("opencv")
+        return array
+
+    cache = recorder.files.cache
+    return read() if cache is None else cache.imread(read, args[0], [*args[1:], *kwargs.values()])

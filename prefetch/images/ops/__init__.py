@@ -4,7 +4,25 @@ A module here holds one op: the lowerings that turn library calls into its steps
 Triton kernel, and how that is launched. Importing the module registers them. docs/architecture.md says how to add one.
 """
 
-from . import blur, box_blur, colour, convert, erase, geometry, lookup, permute, resample, sharpen, tone, warp  # noqa: F401
+from . import (  # noqa: F401
+    blur,
+    box_blur,
+    colour,
+    convert,
+    erase,
+    geometry,
+    holes,
+    lookup,
+    opencv_blur,
+    opencv_hsv,
+    opencv_resize,
+    opencv_warp,
+    permute,
+    resample,
+    sharpen,
+    tone,
+    warp,
+)
 from .arguments import LOWERINGS
 from .op import OPS
 

@@ -13,7 +13,17 @@ from ..._torch_private import default_collate_fn_map
 from .._private import KERNEL_LOOKUP
 from ..decode import files
 from ..ops import LOWERINGS
-from . import canvas, compose, functionals, pillow_calls, pillow_modules, tensor_calls, tensor_rules, transformers  # noqa: F401
+from . import (  # noqa: F401
+    albumentations,
+    canvas,
+    compose,
+    functionals,
+    pillow_calls,
+    pillow_modules,
+    tensor_calls,
+    tensor_rules,
+    transformers,
+)
 from .patching import EntryHook, Hook, Hooks, SetterHook
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -29,14 +39,16 @@ WATCHING = Hooks(
         Hook("torchvision.datasets.folder", "pil_loader", files.pil_loader),
         Hook("PIL.Image", "open", files.open_image),
         Hook("PIL.ImageFile", "ImageFile.load", files.load),
+        Hook("torch", "ops.image.decode_image", files.decode_image),
+        Hook("torch", "ops.image.decode_jpeg", files.decode_image),
+        Hook("cv2", "imread", files.imread),
+        Hook("albumentations.core.composition", "Compose.__call__", albumentations.compose),
     ]
 )
 
 # For batches whose images are recorded.
 RECORDING = Hooks(
     [
-        Hook("torch", "ops.image.decode_image", files.decode_image),
-        Hook("torch", "ops.image.decode_jpeg", files.decode_image),
         Hook("PIL.Image", "Image.load", pillow_calls.load),
         Hook("PIL.Image", "Image.copy", pillow_calls.copy_image),
         Hook("PIL.Image", "Image.convert", pillow_calls.convert_image),

@@ -1,0 +1,116 @@
+"""The references of OpenCV's ops against OpenCV, and their kernels against the references."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from prefetch.images.backends.triton import TritonBackend
+from prefetch.images.execute import compute
+from prefetch.images.ops import holes, opencv_blur, opencv_hsv, opencv_resize, opencv_warp
+from prefetch.images.pixels import PixelsInMemory
+from prefetch.images.recorded import TENSOR, RecordedImage, RecordedTensor
+
+cv2 = pytest.importorskip("cv2")
+
+
+def noise(height, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+
+
+def recorded(pixels):
+    return RecordedImage.of(PixelsInMemory(pixels), TENSOR, 3, *pixels.shape[:2])
+
+
+def made(image):
+    (tensor,) = compute([RecordedTensor((3, image.height, image.width), torch.uint8, [image])])
+    return tensor.permute(1, 2, 0).numpy()
+
+
+def apart(image, want):
+    return np.abs(made(image).astype(int) - want)
+
+
+@pytest.mark.parametrize(("interpolation", "levels"), [(0, 0), (1, 0), (2, 1)])
+def test_resizes_of_noise(interpolation, levels):
+    sizes = [*np.random.default_rng(0).integers(1, 90, (40, 4)).tolist(), [60, 80, 30, 40], [1, 1, 5, 4], [9, 7, 9, 1]]
+    for rows, columns, height, width in sizes:
+        pixels = noise(rows, columns)
+        want = cv2.resize(pixels, (width, height), interpolation=interpolation)
+        assert apart(opencv_resize.resize(recorded(pixels), height, width, interpolation), want).max() <= levels
+
+
+@pytest.mark.parametrize("border", range(5))
+@pytest.mark.parametrize("interpolation", [0, 1])
+def test_warps_of_noise(interpolation, border):
+    draws, differences = np.random.default_rng(1), []
+    for rows, columns in [*draws.integers(2, 90, (12, 2)).tolist(), [1, 9]]:
+        pixels = noise(rows, columns)
+        matrix = cv2.getRotationMatrix2D((columns / 2, rows / 2), draws.uniform(-180, 180), draws.uniform(0.3, 2))
+        want = cv2.warpAffine(
+            pixels, matrix, (50, 41), flags=interpolation, borderMode=border, borderValue=(9, 99, 199)
+        )
+        image = opencv_warp.warp(recorded(pixels), matrix, (41, 50), interpolation, border, (9, 99, 199))
+        differences.append(apart(image, want))
+    assert np.count_nonzero(differences) < 1e-3 * np.size(differences)
+    assert interpolation == 0 or np.max(differences) <= 1
+
+
+@pytest.mark.parametrize("width", [7, 64, 331])
+def test_hsv_and_back(width):
+    pixels, ramp = noise(100_000 // width, width), np.arange(256)
+    tables = np.array([(ramp + 77) % 180, ramp // 2 + 100, 255 - ramp], np.uint8)
+    want = cv2.cvtColor(cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV), tables.T[None].copy()), cv2.COLOR_HSV2RGB)
+    assert not apart(opencv_hsv.map_hsv(recorded(pixels), tables), want).any()
+
+
+@pytest.mark.parametrize(("size", "count"), [((40, 51), 5), ((40, 51), 21), ((3, 2), 9), ((1, 30), 3)])
+def test_blurs_of_noise(size, count):
+    pixels, weights = noise(*size), cv2.getGaussianKernel(count, count / 6.1).ravel()
+    difference = apart(opencv_blur.blur(recorded(pixels), weights), cv2.sepFilter2D(pixels, -1, weights, weights))
+    assert difference.max() <= 1
+    assert np.count_nonzero(difference) <= 3
+
+
+def steps_of_every_kind():
+    image = recorded(noise(13, 37))
+    for method in range(3):
+        yield opencv_resize.resize(image, 22, 25, method)
+        for way, border in zip([0, 1, 2, 0, 1], range(5)):
+            matrix = (0.8, -1.9, 5.5, 0.75, 1.25, -20.5)
+            yield image.push("opencv_warp", method, border, (way + method) % 3, 1, 2, 3, *matrix, size=(21, 23))
+    yield opencv_hsv.map_hsv(image, (np.arange(768).reshape(3, 256) * 7 % 180).astype(np.uint8))
+    yield opencv_blur.blur(image, np.array([0.2, 0.5, 0.3]))
+    yield holes.fill_holes(image, np.array([[1, 2, 30, 5], [20, 0, 99, 99]]), (7, 8, 9))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_albumentations.py runs them on the GPU")
+def test_the_kernels_give_the_references_pixels():
+    pytest.importorskip("triton")
+    images = list(steps_of_every_kind())
+    tensors = [RecordedTensor((3, image.height, image.width), torch.uint8, [image]) for image in images]
+    for image, got, want in zip(images, compute(tensors, TritonBackend()), compute(tensors)):
+        assert torch.equal(got, want), image.steps[-1]
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from prefetch.images.ops import holes, opencv_blur, opencv_hsv, opencv_resize, opencv_warp
+
+signature = {"packed": "*u8", "table": "i32", "scratch": "*u8", "tiles": "i32", "columns": "i32", "BLOCK": "constexpr"}
+for op in (holes, opencv_blur, opencv_hsv, opencv_resize, opencv_warp):
+    source = ASTSource(op.kernel.compiled, signature, constexprs={"BLOCK": 512})
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": False}).asm["cubin"]
+"""
+
+
+def test_the_kernels_compile_for_a_gpu():
+    pytest.importorskip("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    result = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
