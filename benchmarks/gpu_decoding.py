@@ -1,6 +1,6 @@
 """decode="gpu": what it leaves for a worker, whether its pixels are Pillow's, and how fast its kernels are.
 
-With no GPU, `pixels` and `mutants` run the kernels in Triton's interpreter, which takes several minutes.
+With no GPU, `pixels` and `mutants` run the kernels in Triton's interpreter, which takes about ten minutes.
 """
 
 # ruff: noqa: E402
@@ -14,6 +14,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -94,6 +95,18 @@ def worker(arguments: argparse.Namespace) -> None:
         )
 
 
+def groups_of(files: list[bytes], windows: list[Window]) -> Iterator[list[tuple[bytes, Window]]]:
+    """About one of the interpreter's programs each. Files of a like quality settle in a like number of rounds."""
+    group: list[tuple[bytes, Window]] = []
+    for file, window in sorted(zip(files, windows), key=lambda pair: len(pair[0]) / (pair[1].bottom * pair[1].right)):
+        if group and sum(len(each) for each, _ in group) + len(file) > 2_000_000:
+            yield group
+            group = []
+        group.append((file, window))
+    if group:
+        yield group
+
+
 def pixels(arguments: argparse.Namespace) -> None:
     """Every image whole, from the kernels alone. Small ones also in a random window."""
     files, windows, total = plain_jpegs(arguments.data)
@@ -104,12 +117,13 @@ def pixels(arguments: argparse.Namespace) -> None:
             files.append(file)
             windows.append(random_window(window.bottom, window.right, draws))
     flags, wrong, declined = [], 0, 0
-    for start in range(0, len(files), 40):
-        batch = Batch(files[start : start + 40], windows[start : start + 40])
+    for group in groups_of(files, windows):
+        batch = Batch(*zip(*group))
         declined += batch.placed.count(None)
         with a_gpu(), quick_interpreter():
             flags += batch.run_kernels()
             wrong += len(batch.wrong())
+        print(f"{len(flags)} so far, {wrong} wrong, {len(flags) - flags.count(0)} flagged", file=sys.stderr)
     print(f"{len(flags)} windows decoded, {wrong} differ from Pillow's; flagged: {reasons(flags)}; {declined} declined")
 
 

@@ -72,7 +72,7 @@ def quick_interpreter(tiles=None):
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
 
     def wide(packed, table, totals, scratch):
-        sizes = (min(1 << count.bit_length(), most) for count, most in zip(totals[1:], (1 << 13, 1 << 15, 1 << 10)))
+        sizes = (min(1 << count.bit_length(), most) for count, most in zip(totals[1:], (1 << 14, 1 << 15, 1 << 10)))
         with mock.patch.object(
             launches, "TILES", tiles or launches.Tiles(*sizes) if is_interpreted else launches.TILES
         ):

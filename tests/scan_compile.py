@@ -8,36 +8,33 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource
 
+from prefetch import _triton
 from prefetch.images.decode.gpu import launches
 from prefetch.images.decode.gpu.layout import Totals
 
-TYPES = {torch.uint8: "*u8", torch.int16: "*i16", torch.int32: "*i32", torch.int64: "*i64"}
 
-
-def sources():
+def kernels_for(gpu):
+    """Triton's own launch path picks the argument types. It keeps kernels by device, so each target is one."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: gpu.arch, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
+    )
+    triton.runtime.driver.set_active(driver)
     found = {}
 
-    def note(kernel, *args, grid, warmup, **options):
-        signature, constants, aligned = {}, {}, {}
-        for at, (parameter, value) in enumerate(zip(kernel.params, args, strict=True)):
-            if parameter.is_constexpr:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            elif torch.is_tensor(value):
-                signature[parameter.name], aligned[at,] = TYPES[value.dtype], [["tt.divisibility", 16]]
-            else:
-                signature[parameter.name] = "i32"
-        found[kernel.fn.__name__] = ASTSource(kernel, signature, constants, aligned), options
+    def build(kernel, grid, *args, **options):
+        found[kernel.fn.__name__] = kernel.warmup(*args, grid=grid, **options).asm
 
-    triton.JITFunction.run = note
     memory = torch.zeros(64, dtype=torch.uint8)
-    launches.decode(memory, 0, Totals(2, 2, 2, 2), memory)
+    with mock.patch.object(_triton, "launch", build):
+        launches.decode(memory, 0, Totals(1, 1, 1, 1), memory)
     return found
 
 
@@ -54,8 +51,7 @@ def resources(ptx, capability):
 
 def compiled(target):
     gpu = GPUTarget("cuda", int(target), 32) if target.isdigit() else GPUTarget("hip", target, 64)
-    for name, (source, options) in sources().items():
-        code = triton.compile(source, target=gpu, options=options).asm
+    for name, code in kernels_for(gpu).items():
         size = len(code["cubin" if target.isdigit() else "hsaco"])
         found = resources(code["ptx"], gpu.arch) if target.isdigit() else {}
         yield {"target": target, "kernel": name, "bytes": size, **found}

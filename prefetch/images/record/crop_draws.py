@@ -7,6 +7,7 @@ import itertools
 import math
 
 import torch
+from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 Box = tuple[int, int, int, int]  # Top, left, height, width.
@@ -44,13 +45,13 @@ def copy_of_generator() -> torch.Generator:
 
 
 @functools.lru_cache(16)
-def crops_alike(kind: type, scale: tuple[float, ...], ratio: tuple[float, ...]) -> bool:
+def crops_alike(is_v2: bool, scale: tuple[float, ...], ratio: tuple[float, ...]) -> bool:
     """Whether this torchvision also agrees on the rare images that no attempt fits."""
-    crop, start, draws = kind(1, scale, ratio), torch.get_rng_state(), CropDraws(scale, ratio, copy_of_generator())
+    crop = (v2 if is_v2 else v1).RandomResizedCrop(1, scale, ratio)
+    start, draws = torch.get_rng_state(), CropDraws(scale, ratio, copy_of_generator())
     try:
         for height, width in itertools.product((3, 50, 333, 4001), repeat=2):
             image = torch.empty(1, height, width, device="meta")
-            is_v2 = kind is v2.RandomResizedCrop
             theirs = crop.make_params([image]).values() if is_v2 else crop.get_params(image, scale, ratio)
             if tuple(theirs) != draws.box(height, width):
                 return False

@@ -97,7 +97,7 @@ class Recipe:
             min(ratio) <= 1 <= max(ratio)  # Otherwise a thin image may be cropped to nothing.
             and all(value.steps == (view,) for value in self._example.values)
             and torch.equal(generator.get_state(), torch.get_rng_state())
-            and crops_alike(type(self.steps[0]), scale, ratio)
+            and crops_alike(type(self.steps[0]) is v2.RandomResizedCrop, scale, ratio)
         )
 
     def _drawn(self, source: RecordedImage, draws: CropDraws) -> tuple[View, Call]:
@@ -120,10 +120,10 @@ class Recipe:
         recorded, origin, steps = source, source.origin, (view,)
         for at, value in enumerate(values):
             calls = (*recorded.calls, value.calls[-1] if at else call)
-            recorded = RecordedImage(origin, *value[1:4], steps, *value[5:-2], calls, recorded)
+            recorded = RecordedImage._make((origin, *value[1:4], steps, *value[5:-2], calls, recorded))
         if tensor is None:
             return pillow_images.stand_in_for(ImageHandle(recorded, names), image)
-        return stand_ins.deferred(RecordedTensor(*tensor[:2], [recorded], *tensor[3:]), names)
+        return stand_ins.deferred(tensor._replace(rows=[recorded]), names)
 
 
 def _copy(value: Any) -> Any:

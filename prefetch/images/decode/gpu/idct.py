@@ -74,16 +74,17 @@ def idct(
     quantisers = (header + QUANTISERS_AT).to(tl.pointer_type(tl.int64)) + component * 16
     earlier = sum_before(dc_totals, component * count + head, component * count + lane, reached)
     # Four values to a load, which also keeps down the time to compile.
-    values, steps = (), ()
+    values = ()  # type: Values
+    steps = ()  # type: Values
     for four in tl.static_range(16):
         values += (tl.load(coefficients.to(tl.pointer_type(tl.int64)) + (four * blocks + block)),)
         steps += (tl.load(quantisers + four),)
 
     # A value lies in [-n, n) if adding n leaves no bit from 2n up, so one OR a value keeps watch.
     inputs, middles, outputs = block * 0, block * 0, block * 0
-    columns = ()
+    columns = ()  # type: Values
     for x in tl.static_range(8):
-        column = ()
+        column = ()  # type: Values
         for y in tl.static_range(8):
             value = (values[ORDER[8 * y + x] // 4] >> ORDER[8 * y + x] % 4 * 16).to(tl.int16)
             if x + y == 0:
@@ -94,7 +95,7 @@ def idct(
             column += (value,)
         columns += (transform(column, 11),)
     for y in tl.static_range(8):
-        row = ()
+        row = ()  # type: Values
         for x in tl.static_range(8):
             middles |= columns[x][y] + 16384
             row += (columns[x][y],)
