@@ -114,11 +114,11 @@ def test_mutated_files_have_pillows_pixels():
     assert 15 < flags.count(0) < 135
 
 
-@pytest.mark.parametrize("target", ["90", "gfx942"])
-def test_the_kernels_compile_without_spills(target):
-    command = [sys.executable, Path(__file__).with_name("scan_compile.py"), target]
+def test_the_kernels_compile_without_spills():
+    """benchmarks/gpu_decoding.py compiles them for the other GPUs."""
+    command = [sys.executable, Path(__file__).with_name("scan_compile.py"), "90"]
     result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert [kernel["kernel"] for kernel in kernels] == ["cut", "settle", "write", "idct", "colour"]
-    assert target != "90" or [kernel["spilled_bytes"] for kernel in kernels] == [0] * 5
+    assert [kernel["spilled_bytes"] for kernel in kernels] == [0] * 5
