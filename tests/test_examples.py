@@ -15,9 +15,10 @@ def on_a_gpu(*command):
     """Runs a script on the real GPU, or else on the simulated one."""
     launcher = [] if torch.cuda.is_available() else ["-m", "simulated_gpu"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-W", "error:cuda-prefetch: Triton", *launcher, *command]
+    command = [sys.executable, *launcher, *command]
     result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
     assert result.returncode == 0, result.stdout + result.stderr
+    assert "Triton cannot run" not in result.stderr
     return result.stdout
 
 
