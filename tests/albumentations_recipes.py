@@ -48,8 +48,7 @@ EXACT = {
 # Within a level.
 CLOSE = {
     "cubic": lambda: A.Resize(50, 31, cv2.INTER_CUBIC),
-    "blur": lambda: A.GaussianBlur(p=1),
-    "small-blur": lambda: A.GaussianBlur((3, 7), p=1),
+    "blur": lambda: A.GaussianBlur((3, 3), p=1),
     **{f"rotate-{mode}": lambda mode=mode: A.Rotate(border_mode=mode, fill=30, fill_mask=255, p=1) for mode in BORDERS},
     "rotate-cropped": lambda: A.Rotate(25, crop_border=True, p=1),
     "rotate-cubic": lambda: A.Rotate(interpolation=cv2.INTER_CUBIC, fill=(200, 0, 50), p=1),

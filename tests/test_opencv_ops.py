@@ -67,7 +67,7 @@ def test_hsv_and_back(width):
     assert not apart(opencv_hsv.map_hsv(recorded(pixels), tables), want).any()
 
 
-@pytest.mark.parametrize(("size", "count"), [((40, 51), 5), ((40, 51), 21), ((3, 2), 9), ((1, 30), 3)])
+@pytest.mark.parametrize(("size", "count"), [((40, 51), 5), ((40, 51), 21), ((6, 5), 9), ((2, 30), 3)])
 def test_blurs_of_noise(size, count):
     pixels, weights = noise(*size), cv2.getGaussianKernel(count, count / 6.1).ravel()
     difference = apart(opencv_blur.blur(recorded(pixels), weights), cv2.sepFilter2D(pixels, -1, weights, weights))

@@ -11,7 +11,7 @@ from ..kernels.common import DATA, HEIGHT, PARAMETERS, WIDTH, Value, images, int
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from .op import PixelOp
-from .opencv_common import REFLECT_101, as_bytes, fold, folded, nearest_even
+from .opencv_common import REFLECT_101, as_bytes, folded, nearest_even
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -24,6 +24,8 @@ def blur(recorded: RecordedImage, weights: np.ndarray) -> RecordedImage:
     """The weights are positive, odd in number, and add up to one."""
     if len(weights) > _MOST_WEIGHTS:
         raise Unsupported(f"has a kernel over {_MOST_WEIGHTS} pixels wide; lower blur_limit or sigma_limit")
+    if len(weights) // 2 >= min(recorded.height, recorded.width):
+        raise Unsupported("has a kernel wider than the image")
     return as_bytes(recorded).push("opencv_blur", len(weights), data=weights.astype(np.float32), exact=False, gain=1)
 
 
@@ -41,22 +43,28 @@ def reference(image: torch.Tensor, height: int, width: int, count: float, *, dat
 
 
 @jit
+def _mirror(position: Value, size: Value) -> Value:
+    return size - 1 - tl.abs(size - 1 - tl.abs(position))
+
+
+@jit
 def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
     height, width, count = integer(row + HEIGHT), integer(row + WIDTH), integer(row + PARAMETERS)
     weights = (packed + offset(row + DATA)).to(tl.pointer_type(tl.float32))
-    top, left, border = pixel // width - count // 2, pixel % width - count // 2, tl.full([], REFLECT_101, tl.int32)
+    live = pixel < height * width
+    top, left = tl.where(live, pixel // width, 0) - count // 2, pixel % width - count // 2
 
     zero = tl.zeros([BLOCK], tl.float32)
     red, green, blue = zero, zero, zero
     j = 0
     while j < count:
-        line = fold(top + j, height, border) * width
+        line = _mirror(top + j, height) * width
         reds, greens, blues = zero, zero, zero
         i = 0
         while i < count:
-            r, g, b = unpack(tl.load(source + (line + fold(left + i, width, border))))
+            r, g, b = unpack(tl.load(source + (line + _mirror(left + i, width))))
             weight = tl.load(weights + i)
             reds += weight * r.to(tl.float32)
             greens += weight * g.to(tl.float32)
@@ -65,7 +73,7 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
         weight = tl.load(weights + j)
         red, green, blue = red + weight * reds, green + weight * greens, blue + weight * blues
         j += 1
-    tl.store(target + pixel, pack(nearest_even(red), nearest_even(green), nearest_even(blue)), pixel < height * width)
+    tl.store(target + pixel, pack(nearest_even(red), nearest_even(green), nearest_even(blue)), live)
 
 
 PixelOp("opencv_blur", reference, kernel)
