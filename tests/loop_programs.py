@@ -126,7 +126,7 @@ def edit(loader, what):
         sampler.indices[:] = [(index + 3) % 9 for index in sampler.indices]
     elif what == "batch size" and not isinstance(dataset, Streamed):
         loader.batch_sampler.batch_size = 6 - loader.batch_sampler.batch_size % 4
-    elif what == "grow" and not loader.persistent_workers:
+    elif what == "grow":
         values.append(len(values))
     elif what == "offset" and isinstance(dataset, data.Subset):
         dataset.dataset.tensors[0].add_(50)
@@ -167,7 +167,7 @@ def run_unseeded(setup, program, wrap):
             subject.set_epoch(*arguments)
         elif step in ("set_epoch", "sampler.set_epoch"):
             tell(loader, *arguments)
-        elif step == "edit":
+        elif step == "edit" and not (arguments == ["grow"] and loader.persistent_workers):  # Torch's would fail.
             edit(loader, *arguments)
     live.clear()
     if wrap:

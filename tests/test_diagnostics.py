@@ -259,6 +259,11 @@ def test_only_options_that_would_work_are_advised(large_files, device):
     assert "cache=" not in text
 
 
+def test_a_cache_with_nothing_to_keep_says_so():
+    with pytest.warns(UserWarning, match="cache= has nothing to keep: Costly opens no image"):
+        assert len(list(CudaPrefetcher(DataLoader(Costly(size=4), 2), "cpu", cache="host"))) == 2
+
+
 class Cropped(Costly):
     def __init__(self):
         import albumentations

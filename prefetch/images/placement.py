@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..monitor.stats import CPU, DEVICE, HELD, BatchStats, Placement
 from .decode.jpeg import has_window_decoder
 
@@ -42,7 +40,7 @@ def transform_rows(transforms: Transforms, here: str, moved_to: str, backend: st
     return rows
 
 
-def why_nothing_moves(dataset: Any, transforms: Transforms) -> str:
+def why_nothing_moves(transforms: Transforms) -> str:
     whys = dict.fromkeys(why for placed in transforms.values() for _, why in sorted(placed) if why)
     return (
         held_back(transforms)

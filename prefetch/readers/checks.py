@@ -9,6 +9,7 @@ from .._machine import cores
 from .._options import Options
 from .._snapshot import Snapshot
 from ..images.batch import image_places
+from ..images.cache.owner import why_not_cacheable
 from ..images.placement import Transforms, held_back, offloaded, why_nothing_moves
 from ..images.setup import ImageSetup
 from ..monitor.meter import Meter
@@ -47,6 +48,8 @@ class Checks:
         if not self._has_delivered:
             self._check_first(source, batch, meter, images.device.type == "cuda")
             self._has_delivered = True
+            if self._options.cache is not None and (reason := why_cache_is_empty(source, stats)):
+                self._warn("cache", f"cache= has nothing to keep: {reason}.")
             if offloaded(stats.transforms) and images.warning:
                 self._warn("images", images.warning)
         if stats.transforms != self._placements:
@@ -73,10 +76,13 @@ class Checks:
             )
 
 
+def why_cache_is_empty(source: Source, stats: BatchStats) -> str:
+    return why_not_cacheable(source.loader.dataset, stats.decoders) if source.is_by_sample else ""
+
+
 def reason_for(source: Source, stats: BatchStats) -> str:
     """Why no transform is offloaded."""
-    dataset = getattr(source.loader, "dataset", None)
-    return source.why_nothing_moves() or why_nothing_moves(dataset, stats.transforms)
+    return source.why_nothing_moves() or why_nothing_moves(stats.transforms)
 
 
 def _settings(dataset: Any) -> list[str]:

@@ -13,12 +13,12 @@ from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..engine import Engine
 from ..epochs.order import Sampled
-from ..images.cache.owner import ImageCache, why_not_cacheable
-from ..images.placement import decoder_of, held_back, offloaded, reasons
+from ..images.cache.owner import ImageCache
+from ..images.placement import decoder_of, held_back, offloaded, reasons, transform_rows
 from ..images.setup import ImageSetup
 from ..monitor.stats import CPU, HELD, BatchStats
 from ..readers import source_of
-from ..readers.checks import reason_for
+from ..readers.checks import reason_for, why_cache_is_empty
 from ..readers.map import MapSource
 from .causes import INPUT_BOUND, Evidence, causes
 from .plan import Plan
@@ -76,18 +76,8 @@ def plan_of(engine: Engine) -> Plan:
     if stats.decoders or stats.transforms:
         rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
     moved, on_cpu = offloaded(stats.transforms), reasons(stats.transforms, CPU, HELD)
-    backend = "native" if setup.in_worker else parts.runner.backend_name if parts and parts.runner else "Triton"
-    for name in stats.transforms:
-        if name in moved:
-            rows.append(
-                (
-                    name,
-                    here if setup.in_worker else str(device),
-                    f"{backend}; for some samples {here}: {on_cpu[name]}" if name in on_cpu else backend,
-                )
-            )
-        elif name in on_cpu:
-            rows.append((name, here, on_cpu[name]))
+    backend = "native code" if setup.in_worker else parts.runner.backend_name if parts and parts.runner else "Triton"
+    rows += transform_rows(stats.transforms, here, here if setup.in_worker else str(device), backend)
     could_move = source.why_nothing_moves() or (source.is_by_sample and stats.samples)
     if could_move and not stats.transforms and not no_offload:
         rows.append(("offload", "none", reason_for(source, stats)))
@@ -131,7 +121,7 @@ def _can_cache(engine: Engine) -> bool:
         source_of(engine.loader, dataclasses.replace(engine.options, cache="host")).check()
     except ValueError:
         return False
-    return has_ring() and not why_not_cacheable(getattr(engine.loader, "dataset", None))
+    return has_ring() and not why_cache_is_empty(engine.source, engine.meter.total)
 
 
 def device_name(device: torch.device | None) -> str:
