@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
 
-BATCH, BATCHES, ROUNDS = (2, 1, 1) if TINY else (8, 12, 3)
+BATCH, BATCHES, ROUNDS = (2, 1, 1) if TINY else (8, 8, 3)
 OBJECTS = 7  # COCO's mean.
 
 
