@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
+from prefetch.images.record import recorder
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from image_programs import Program, check, programs, write_files
 
@@ -21,6 +23,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    usual = recorder.FEWEST_PIXELS_ON_CPU  # The programs' images are so tiny that few would be recorded.
     outcomes: collections.Counter[str] = collections.Counter()
 
     @seed(arguments.seed)
@@ -34,6 +37,7 @@ def main() -> None:
     @given(programs())
     def search(program: Program) -> None:
         offload = True if outcomes.total() % 2 else "auto"
+        recorder.FEWEST_PIXELS_ON_CPU = 0 if outcomes.total() % 4 else usual
         try:
             outcomes["the same" if check(program, root, offload=offload) else "refused by the stock loader"] += 1
         except Exception as error:

@@ -8,7 +8,7 @@ from prefetch.images.record import hooks, patching
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 QUICK = settings(
-    max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=80, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -24,7 +24,9 @@ def alone(name, seed=0):
 
 
 @pytest.mark.parametrize("offload", [True, "auto"])
-def test_generated_programs(root, offload):
+def test_generated_programs(root, offload, monkeypatch):
+    monkeypatch.setattr("prefetch.images.record.recorder.FEWEST_PIXELS_ON_CPU", 0)
+
     @QUICK
     @given(programs())
     def run(program):

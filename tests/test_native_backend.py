@@ -56,6 +56,11 @@ def drawn(monkeypatch):
     return images
 
 
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
+    monkeypatch.setattr("prefetch.images.record.recorder.FEWEST_PIXELS_ON_CPU", 0)
+
+
 @pytest.fixture(params=[True, False], ids=["vectors", "plain"])
 def either_path(request, monkeypatch):
     monkeypatch.setattr(canvas, "new_canvas", lambda: canvas._pixels.Canvas(request.param))

@@ -125,9 +125,17 @@ def test_recording_rests_while_nothing_moves_and_is_tried_again():
         is_recorded.append(type(tensor) is not torch.Tensor)
         return tensor - tensor.mean()
 
-    plan_of([picture(4, 4)] * 16 * 90, make, batch_size=16, offload="auto")
-    batches = is_recorded[16 * 90 :: 16]
-    assert [number for number, recorded in enumerate(batches) if recorded] == [*range(16), 79]
+    plan_of([picture(100, 100)] * 2 * 290, make, batch_size=2, offload="auto")
+    batches = is_recorded[2 * 290 :: 2]
+    assert [number for number, recorded in enumerate(batches) if recorded] == [*range(32), 287]
+
+
+def test_with_no_gpu_only_what_saves_time_is_recorded():
+    assert "own code is quicker" in plan_of([picture(32, 32)], FINISH, offload="auto").on_cpu["RandomResizedCrop"]
+    assert not plan_of([picture(200, 200)], v1.Compose([v1.Resize(9), v1.ToTensor()]), offload="auto").on_cpu
+    recipe = v2.Compose([v2.Resize(110), v2.ToDtype(torch.float32, scale=True)])
+    plan = plan_of([F1.pil_to_tensor(picture(120, 120))], recipe, offload="auto")
+    assert (list(plan.on_cpu), plan.offloaded) == (["Resize", "ToDtype"], [])
 
 
 def test_a_large_grey_image_keeps_the_steps_before_its_resize():
@@ -205,9 +213,34 @@ def test_a_name_that_a_new_version_lacks_turns_only_its_hook_off(folder, monkeyp
     assert "ToTensor" in plan.offloaded
 
 
+@pytest.mark.parametrize("is_before_the_first_batch", [True, False])
+def test_a_function_that_the_user_has_replaced_is_theirs(is_before_the_first_batch, monkeypatch):
+    def make(image):
+        return F1.vflip(FINISH(image))
+
+    fresh = [Hook(h.module, h.name, h.handler) if h.name == "vflip" else h for h in hooks.RECORDING.hooks]
+    monkeypatch.setattr(hooks.RECORDING, "hooks", fresh)
+    if not is_before_the_first_batch:
+        plan_of(Pictures().images, make)
+    monkeypatch.setattr(F1, "vflip", lambda image: image.flip(-1))
+    assert "flip" in plan_of(Pictures().images, make).offloaded
+
+
+def test_stand_ins_in_inference_mode():
+    def make(image):
+        with torch.inference_mode():
+            inside, late = FINISH(image) * 2, FINISH(image)
+            return torch.as_tensor(inside.numpy()), inside, late[:, 1:]
+
+    with pytest.warns(UserWarning, match="numpy at"):
+        plan_of(Pictures().images, make)
+
+
 def test_the_docs_name_every_hook():
     page = (pathlib.Path(__file__).parents[1] / "docs" / "images.md").read_text().partition("## The hooks")[2]
-    names = {hook.name for hook in (*hooks.WATCHING.hooks, *hooks.RECORDING.hooks)} - {*hooks.FUNCTIONALS}
+    names = {hook.name for hook in (*hooks.COLLATING.hooks, *hooks.WATCHING.hooks, *hooks.RECORDING.hooks)} - {
+        *hooks.FUNCTIONALS
+    }
     words = {name: name.removesuffix(".__init__").rpartition(".")[2] for name in names}
     assert [name for name, word in words.items() if f"{word}`" not in page] == []
 

@@ -19,6 +19,8 @@ from .setup import ImageSetup
 
 __all__ = ["ImageLoading", "Stack"]
 
+_NO_HOOKS: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+
 
 class ImageLoading:
     def __init__(self, setup: ImageSetup) -> None:
@@ -54,8 +56,9 @@ class ImageLoading:
         recorder.start_batch(stats)
         if self._files.cache is not None:
             self._files.cache.stats = stats
-        records = self._setup.records and not recorder.rests
-        with hooks.WATCHING, hooks.RECORDING if records else contextlib.nullcontext():
+        watching = hooks.WATCHING if recorder.has_seen_images or not recorder.rests else _NO_HOOKS
+        recording = hooks.RECORDING if self._setup.records and not recorder.rests else _NO_HOOKS
+        with hooks.COLLATING, watching, recording:
             recorder.stack, recorder.is_reading, state.recorder = stack, True, recorder
             try:
                 yield

@@ -5,7 +5,7 @@
         place[..., :height, :width].copy_(image)
 
 The new tensor is a stand-in for blank images. A copy into one of them puts the padded image in its stead, for the
-whole family of views at once. The rules here go before those in tensor_rules.py.
+whole family of views at once. The rules here go before those in tensor_shapes.py and tensor_values.py.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..ops import geometry
 from ..pixels import PixelsInMemory
 from ..recorded import TENSOR, Call, RecordedImage, RecordedTensor, Unsupported, stock
 from ..view import EDGE, Axis, View
-from . import masks, tensor_calls, tensor_rules  # noqa: F401 (its rules must be there first)
+from . import masks, tensor_calls, tensor_shapes, tensor_values  # noqa: F401 (their rules must be there first)
 from .recorder import Recorder
 from .stand_ins import RULES, Deferred, Rule, TensorHandle, deferred, handle_of, lazy_handle
 from .tensor_calls import is_plain, size_of
@@ -140,7 +140,7 @@ def _spot(handle: TensorHandle, root: RecordedTensor) -> _Spot | None:
         index = call.args[0] if call.function is Tensor.__getitem__ else None
         if type(index) is int and image is None:
             image = index % root.shape[0]
-        elif type(index) is tuple:  # tensor_rules.py writes every rectangle as (..., rows, columns).
+        elif type(index) is tuple:  # tensor_shapes.py writes every rectangle as (..., rows, columns).
             top, left = top + index[1].start, left + index[2].start
         else:
             return None

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ...monitor.stats import CPU, DEVICE
 from . import pillow_calls, pillow_images, stand_ins, tensor_calls, usual_recipe
-from .recorder import Handle, Recorder, is_torchvisions, name_of
+from .recorder import NO_GAIN, Handle, Recorder, is_torchvisions, name_of
 
 
 def of_version_1(recorder: Recorder, original: Any, compose: Any, /, img: Any) -> Any:
@@ -103,13 +103,15 @@ def _place_on_cpu(recorder: Recorder, step: Any, inputs: tuple[Any, ...], result
     name, image, made = name_of(step), _first_image(inputs), _first_image(result)
     is_known = is_torchvisions(step) or type(step) is torch.nn.Identity
     is_recordable = pillow_calls.can_start(image) or tensor_calls.can_start(image)
-    if is_known and is_recordable and not has_cause and _is_view(made, image):
+    if is_known and is_recordable and not (has_cause or recorder.is_frugal) and _is_view(made, image):
         recorder.unplaced += (name,)
         return
-    if has_cause or (recorder.cause and not is_recordable):
+    if has_cause or recorder.cause is NO_GAIN or (recorder.cause and not is_recordable):
         reason = recorder.cause
     elif is_known and not is_recordable and image is not None:
         reason = _why_not_recordable(image)
+    elif is_known and _is_view(made, image):
+        reason = f"{name} only makes a view of the image"
     elif is_known:
         reason = f"{name} has no GPU version for this input"
     else:

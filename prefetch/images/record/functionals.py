@@ -62,7 +62,7 @@ def _on_tensor(
     if handle is None:
         # A view of a real tensor costs nothing, and has to follow later changes to it.
         tensor, is_real = real(tensor), True
-        if not (in_place or name in _VIEWS):
+        if not (in_place or name in _VIEWS) and recorder.is_worth_starting(of_tensor=True):
             handle = (masks if is_mask else tensor_calls).start(recorder, tensor)
     if handle is None or not isinstance(handle.recorded.rows, list):
         return for_real(original, tensor, args, kwargs)
@@ -153,6 +153,8 @@ def _from_array(recorder: Recorder, array: Any) -> ImageHandle | None:
     if type(array) is not np.ndarray or array.dtype != np.uint8 or not recorder.records or not array.size:
         return None
     if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,)) or min(array.strides) < 0:
+        return None
+    if not recorder.is_worth_starting(array.shape[0] * array.shape[1]):
         return None
     return ImageHandle(whole(PixelsInMemory(np.atleast_3d(array).copy())), recorder.take_unplaced())
 

@@ -21,7 +21,8 @@ from . import (  # noqa: F401
     pillow_calls,
     pillow_modules,
     tensor_calls,
-    tensor_rules,
+    tensor_shapes,
+    tensor_values,
     transformers,
 )
 from .patching import EntryHook, Hook, Hooks, SetterHook
@@ -29,10 +30,12 @@ from .patching import EntryHook, Hook, Hooks, SetterHook
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 FUNCTIONALS = sorted({"to_grayscale", *LOWERINGS} & vars(v1).keys() - {*functionals.CONVERSIONS})
 
-# For every batch: they stack into the ring, name a bad file, and tell plan() and report() what ran.
+# For every batch. It stacks recorded images, and other tensors straight into the ring.
+COLLATING = Hooks([EntryHook(default_collate_fn_map, torch.Tensor, "default_collate", tensor_calls.collate)])
+
+# For loaders that may have images. They open files, name a bad one, and tell plan() and report() what ran.
 WATCHING = Hooks(
     [
-        EntryHook(default_collate_fn_map, torch.Tensor, "default_collate", tensor_calls.collate),
         Hook(_V1, "Compose.__call__", compose.of_version_1),
         Hook(_V2, "Compose.forward", compose.of_version_2),
         Hook(_V1, "ToTensor.__call__", compose.alone),

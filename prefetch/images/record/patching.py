@@ -42,11 +42,22 @@ class Hook:
 
     def __init__(self, module: str, name: str, handler: Handler) -> None:
         self.module, self.name, self.handler = module, name, handler
-        self._changes: list[tuple[Any, str, Any, Any]] | None = None  # (owner, attribute, ours, theirs)
+        self._changes: list[tuple[Any, str, Any, Any]] = []  # (owner, attribute, ours, theirs)
 
-    def _prepare(self, owner: Any, attribute: str) -> list[tuple[Any, str, Any, Any]]:
-        function = getattr(owner, attribute)
-        if type(function) is not FunctionType or function.__closure__:
+    def _prepare(self) -> list[tuple[Any, str, Any, Any]]:
+        *path, attribute = self.name.split(".")
+        try:
+            owner = functools.reduce(getattr, path, sys.modules[self.module])
+            function = getattr(owner, attribute)
+        except AttributeError:
+            if path[:1] != ["ops"]:  # An operator that does not exist has no callers either.
+                warn_of_missing(f"{self.module}.{self.name}")
+            return []
+        is_python = type(function) is FunctionType
+        home = function.__globals__.get("__name__") if is_python else getattr(function, "__module__", None)
+        if (is_python or isinstance(owner, type)) and str(home).partition(".")[0] != self.module.partition(".")[0]:
+            return []  # Someone has put a function of their own in its place, which may do anything.
+        if not is_python or function.__closure__:
             return [(owner, attribute, gated(function, self.handler), function)]
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         functools.update_wrapper(original, function)
@@ -60,21 +71,16 @@ class Hook:
         ]
 
     def install(self) -> None:
-        if self._changes is None:
-            if self.module not in sys.modules:
-                return
-            *path, attribute = self.name.split(".")
-            try:
-                self._changes = self._prepare(functools.reduce(getattr, path, sys.modules[self.module]), attribute)
-            except AttributeError:
-                self._changes = []
-                warn_of_missing(f"{self.module}.{self.name}")
-        for owner, attribute, ours, _ in self._changes:
-            setattr(owner, attribute, ours)
+        if not self._changes and self.module in sys.modules:
+            self._changes = self._prepare()
+        for owner, attribute, ours, theirs in self._changes:
+            if getattr(owner, attribute) is theirs:
+                setattr(owner, attribute, ours)
 
     def remove(self) -> None:
-        for owner, attribute, _, theirs in self._changes or ():
-            setattr(owner, attribute, theirs)
+        for owner, attribute, ours, theirs in self._changes:
+            if getattr(owner, attribute) is ours:
+                setattr(owner, attribute, theirs)
 
 
 class SetterHook(Hook):

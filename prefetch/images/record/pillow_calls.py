@@ -48,6 +48,8 @@ def start(recorder: Recorder, image: Any) -> ImageHandle | None:
     handle = lazy_handle(recorder, image)
     if handle is not None or not can_start(image) or not can_defer_pillow():
         return handle
+    if not recorder.is_worth_starting(image.width * image.height):
+        return None
     with Suspended():
         return ImageHandle(whole(snapshot(image)), recorder.take_unplaced())
 
@@ -86,20 +88,13 @@ def recording(lowering: Lowering, *, keeps_info: bool = True) -> Handler:
 def _starting_after(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For an operation that is quicker than a copy of its real input. Nobody else has its result."""
     result = for_real(original, image, *args, **kwargs)
-    if not can_start(result) or not can_defer_pillow():
+    if not can_start(result) or not can_defer_pillow() or not recorder.is_worth_starting(result.width * result.height):
         return result
     names = recorder.named(recorder.take_unplaced(), original.__name__)
     return stand_in_for(ImageHandle(whole(PixelsInMemory(result)), names), result)
 
 
-def _crop(recorded: RecordedImage, box: Any = None) -> RecordedImage:
-    cropped = geometry.pillow_crop(recorded, box)
-    if cropped.height * cropped.width > (Image.MAX_IMAGE_PIXELS or float("inf")):
-        raise Unsupported("crops to more pixels than Pillow allows")
-    return cropped
-
-
-_record_crop, _record_resize = recording(_crop), recording(geometry.pillow_resize)
+_record_crop, _record_resize = recording(geometry.pillow_crop), recording(geometry.pillow_resize)
 
 
 def crop(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:

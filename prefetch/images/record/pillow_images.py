@@ -21,7 +21,7 @@ from .recorder import Handle, Names
 
 Info = dict[Any, Any]
 
-_HANDLE = "_prefetch_handle"
+_HANDLE = "_prefetch_image"
 _READ_INFO = "_prefetch_read_info"
 
 

@@ -73,7 +73,8 @@ class _Degenerate(ImageHandle):
 def enhancer(name: str) -> Handler:
     def handler(recorder: Recorder, original: Original, self: Any, /, image: Any) -> None:
         is_plain = can_start(image) and not may_be_transparent(image) and (name, image.mode) != ("Color", "L")
-        handle = start(recorder, image) if is_plain else None
+        loads_later = name == "Brightness" and getattr(image, "tile", None)  # And so raises later, if it is damaged.
+        handle = start(recorder, image) if is_plain and not loads_later else None
         if handle is None:
             return original(self, image)
         degenerate = _Degenerate(handle.recorded, handle.names)

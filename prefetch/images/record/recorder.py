@@ -30,11 +30,16 @@ Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
 
 # Recording that gains nothing costs time, so it stops after this many such samples in a row. Every
 # so many batches it is tried again, since a dataset may change its transforms.
-_FRUITLESS_SAMPLES = 256
-_BATCHES_BETWEEN_TRIES = 64
+_FRUITLESS_SAMPLES = 64
+_BATCHES_BETWEEN_TRIES = 256
+# With no GPU, recording an image in memory with fewer pixels takes longer than the library's own work.
+FEWEST_PIXELS_ON_CPU = 100 * 100
 # Each image repeats the steps that it shares with others. Past this many, those are computed once instead.
 _MOST_REPEATS_ON_CPU, _MOST_REPEATS_ON_DEVICE = 2, 16
 _WORTH_TRIMMING = 1 << 16  # Bytes.
+
+
+NO_GAIN = "with no GPU, the library's own code is quicker for a tensor or a small image that is already in memory"
 
 
 class Handle:
@@ -62,6 +67,8 @@ class Recorder:
         self.exact = exact
         self.records = not off
         self.rests = False
+        self.has_seen_images = False
+        self.is_frugal = exact  # Whether to record only what saves time on the CPU.
         self.is_reading = False  # As opposed to packing what was read.
         self.step: Any = None  # The transform that a Compose is running, unless it only holds others.
         self.composes = 0  # How many have been entered so far.
@@ -80,6 +87,7 @@ class Recorder:
         last, self.stats, self._batch = self.stats, stats, object()
         self.recipes = {}
         if self._may_rest:
+            self.has_seen_images |= bool(last.transforms or last.decoders)
             moved = any((DEVICE, "") in placed for placed in last.transforms.values())
             self._may_rest = not moved and last.decoders <= {"pillow"}
             self._fruitless += last.samples
@@ -116,11 +124,19 @@ class Recorder:
     @contextlib.contextmanager
     def always(self) -> Iterator[None]:
         """Record, even if the dataset's own transforms are to stay on the CPU."""
-        before, self.off, self.records = (self.off, self.records), "", True
+        before = self.off, self.records, self.is_frugal
+        self.off, self.records, self.is_frugal = "", True, False
         try:
             yield
         finally:
-            self.off, self.records = before
+            self.off, self.records, self.is_frugal = before
+
+    def is_worth_starting(self, pixels: int = 0, *, of_tensor: bool = False) -> bool:
+        """For a real image of this size. Most work on tensors would have to be torch's own, to stay exact."""
+        if self.is_frugal and (of_tensor or pixels < FEWEST_PIXELS_ON_CPU):
+            self.cause = NO_GAIN
+            return False
+        return True
 
     def lowered(self, recorded: RecordedImage, lowering: Lowering, call: Call) -> RecordedImage:
         """The image one call further on. Raises Unsupported if the call has to be made for real."""
@@ -186,7 +202,9 @@ class Recorder:
 
 
 def name_of(transform: Any) -> str:
-    name = getattr(transform, "__name__", None)
+    # A module takes long to find that it lacks an attribute.
+    owner = type(transform) if isinstance(transform, torch.nn.Module) else None
+    name = vars(owner).get("__name__") if owner else getattr(transform, "__name__", None)
     return name if isinstance(name, str) else type(transform).__name__
 
 

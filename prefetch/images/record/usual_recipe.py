@@ -159,7 +159,8 @@ def start(recorder: Recorder, transforms: Any, image: Any, run: Callable[[Any, A
     """The image after the first so many steps, which may be none. `run(step, image)` takes a step as it is."""
     if type(transforms) is not list or not transforms or type(transforms[0]) not in _CROPS:
         return image, 0
-    handle = pillow_calls.lazy_handle(recorder, image) if isinstance(image, Image.Image) else None
+    # A file that is not loaded yet may be damaged, and would raise only after the crop's draws.
+    handle = pillow_calls.lazy_handle(recorder, image) if pillow_images.handle_of(image) else None
     if handle is None or not _is_usual(source := handle.recorded):
         return image, 0
     # An example holds for images that differ from it only in their pixels, size and calls.
