@@ -80,7 +80,7 @@ def _alone(title: str, makers: Contenders, cores: int, seconds: float, targets: 
             continue
         ours = ours or found.batches
         measured = f"{found.batches * BATCH:,.0f} images/s, {found.cores:.1f} cores in use"
-        beside = "" if name == "ours" else f"ours is {ours / found.batches:.2f}x"
+        beside = "" if name == next(iter(makers)) else f"ours is {ours / found.batches:.2f}x"
         yield Row(f"{title}, {cores} cores", name, measured, beside, targets.get(name, ""))
 
 
@@ -88,28 +88,41 @@ def alone(arguments: argparse.Namespace) -> Iterator[Row]:
     yield from _alone("Loader alone", peers.contenders(arguments.data), CORES, arguments.seconds, _TARGETS)
 
 
+def _train(makers: Contenders, model: str, wanted: int, share: str, seconds: float) -> Iterator[Row]:
+    _compile(makers)
+    cores = min(wanted, CORES)
+    step, ceiling = step_and_ceiling(model)
+    title = f"Training {model} with AMP, {cores} cores"
+    yield Row(title, "ceiling: no loader", f"{ceiling * BATCH:,.0f} images/s")
+    for name, found in _rates(makers, cores, seconds, step):
+        if isinstance(found, str):
+            yield Row(title, name, found)
+            continue
+        measured = f"{found.batches * BATCH:,.0f} images/s, {found.cores:.1f} cores in use"
+        target = f"{share} on {wanted} cores" if name == next(iter(makers)) else ""
+        yield Row(title, name, measured, f"{found.batches / ceiling:.1%} of the ceiling", target)
+
+
 def train(arguments: argparse.Namespace) -> Iterator[Row]:
     makers = peers.contenders(arguments.data, **LAYOUT)
-    _compile(makers)
-    for model, wanted, target in (("resnet50", 6, "95% on 6 cores"), ("resnet18", 16, "90% on 16 cores")):
-        cores = min(wanted, CORES)
-        step, ceiling = step_and_ceiling(model)
-        title = f"Training {model} with AMP, {cores} cores"
-        yield Row(title, "ceiling: no loader", f"{ceiling * BATCH:,.0f} images/s")
-        for name, found in _rates(makers, cores, arguments.seconds, step):
-            if isinstance(found, str):
-                yield Row(title, name, found)
-                continue
-            measured = f"{found.batches * BATCH:,.0f} images/s, {found.cores:.1f} cores in use"
-            yield Row(title, name, measured, f"{found.batches / ceiling:.1%} of the ceiling", target * (name == "ours"))
+    yield from _train(makers, "resnet50", 6, "95%", arguments.seconds)
+    yield from _train(makers, "resnet18", 16, "90%", arguments.seconds)
 
 
-def few_cores(arguments: argparse.Namespace) -> Iterator[Row]:
-    """Where decoding on the GPU should pay."""
-    makers = {
-        name: make for name, make in peers.contenders(arguments.data).items() if name in ("ours", _BY_THE_GPU, "DALI")
-    }
-    yield from _alone("Loader alone", makers, min(2, CORES), arguments.seconds, {})
+def decode(arguments: argparse.Namespace) -> Iterator[Row]:
+    """Decoding on the GPU, beside the other loader that can."""
+
+    def makers(*others: str, **options: Any) -> Contenders:
+        ours = peers.contenders(arguments.data, decode="gpu", **options)["ours"]
+        found = peers.contenders(arguments.data, **options)
+        return {_BY_THE_GPU: ours} | {name: found[name] for name in others if name in found}
+
+    targets = {"stock": "6x", "DALI": "Over 1x"}
+    yield from _alone("Loader alone, decoding on the GPU", makers("stock", "DALI"), CORES, arguments.seconds, targets)
+    yield from _train(makers("ours", "DALI", **LAYOUT), "resnet50", 2, "95%", arguments.seconds)
+    yield from _train(makers("ours", "DALI", **LAYOUT), "resnet18", 4, "85%", arguments.seconds)
+    measured = f"{kernels.our_milliseconds(arguments, standard(), decode='gpu'):.3f} ms"
+    yield Row("GPU kernel time a batch, standard recipe", _BY_THE_GPU, measured, target="Decoding under 5 ms")
 
 
 def alone_heavy(arguments: argparse.Namespace) -> Iterator[Row]:
@@ -135,12 +148,12 @@ PARTS: dict[str, Callable[[argparse.Namespace], Iterator[Row]]] = {
     "alone": alone,
     "train": train,
     "caller": kernels.caller,
-    "few-cores": few_cores,
     "heavy": alone_heavy,
     "kernels": kernels.kernels,
     "flat": flat,
     "resident": small_data.resident,
     "cached": small_data.cached,
+    "decode": decode,  # Last, since it is opt-in, and an error in a kernel would end all later CUDA work.
 }
 
 

@@ -47,7 +47,7 @@ def _gpu_milliseconds(work: Callable[[], Any]) -> float:
     return sum(event.device_time_total for event in events if "HtoD" not in event.name) / 1000
 
 
-def _ours(arguments: argparse.Namespace, recipe: Any, **options: Any) -> float:
+def our_milliseconds(arguments: argparse.Namespace, recipe: Any, **options: Any) -> float:
     dataset = photos(arguments.data, recipe, _BATCHES * BATCH)
     with CudaPrefetcher(peers.data_loader(dataset, min(CORES, _BATCHES)), **options) as loader:
         collections.deque(loader, 0)
@@ -77,12 +77,10 @@ def _peers_of_heavy(arguments: argparse.Namespace) -> Iterator[tuple[str, Callab
 def kernels(arguments: argparse.Namespace) -> Iterator[Row]:
     """Kernel time beside kernel time. A peer's wall time is mostly Python's, which `caller` shows for ours."""
     title = "GPU kernel time a batch"
-    yield Row(f"{title}, standard recipe", "ours", f"{_ours(arguments, standard()):.3f} ms", target="Under 1 ms")
-    if peers.DECODES_ON_GPU:
-        yield Row(
-            f"{title}, standard recipe", "ours, decode=gpu", f"{_ours(arguments, standard(), decode='gpu'):.3f} ms"
-        )
-    ours = _ours(arguments, heavy())
+    yield Row(
+        f"{title}, standard recipe", "ours", f"{our_milliseconds(arguments, standard()):.3f} ms", target="Under 1 ms"
+    )
+    ours = our_milliseconds(arguments, heavy())
     yield Row(f"{title}, heavy recipe", "ours", f"{ours:.3f} ms", target="Under 2.5 ms")
     for name, work in _peers_of_heavy(arguments):
         work()

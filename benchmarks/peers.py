@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import itertools
 import tarfile
 import tempfile
@@ -22,7 +21,6 @@ Batches = Generator[Any, None, None]
 Contenders = dict[str, Callable[[int], Batches]]  # By name, from a number of workers.
 
 MODULES = {"DALI": "nvidia.dali", "timm": "timm", "turboloader": "turboloader"}
-DECODES_ON_GPU = HAS_GPU and "decode" in inspect.signature(CudaPrefetcher).parameters
 _IS_REAL_GPU = HAS_GPU and not IS_SIMULATED  # A peer's own C++ cannot use the simulated one.
 _TAR_IMAGES = 20 * BATCH
 _scratch = tempfile.TemporaryDirectory()
@@ -125,8 +123,6 @@ def contenders(root: Path, **options: Any) -> Contenders:
     """On the standard recipe. The options are ours."""
     dataset = photos(root, standard())
     found: Contenders = {"ours": lambda workers: ours(dataset, workers, **options)}
-    if DECODES_ON_GPU:
-        found["ours, decode=gpu"] = lambda workers: ours(dataset, workers, decode="gpu", **options)
     found["stock"] = lambda workers: stock(dataset, workers)
     others: Contenders = {
         "DALI": lambda workers: dali(root, workers, "memory_format" in options),

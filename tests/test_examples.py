@@ -62,5 +62,5 @@ def test_the_gpu_benchmark_prints_one_table_with_the_headline_first():
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")][2:]
     assert {len(row) for row in rows} == {5}
     assert list(dict.fromkeys(row[0].split()[0] for row in rows))[:3] == ["Loader", "Training", "next()"]
-    assert {"ours", "stock", "timm", "ours, cache=device"} <= {row[1] for row in rows}
+    assert {"ours", "stock", "timm", "ours, decode=gpu", "ours, cache=device"} <= {row[1] for row in rows}
     assert torch.cuda.is_available() or {row[2] for row in rows} == {"ran"}
