@@ -12,7 +12,7 @@ from prefetch import _triton
 from prefetch.epochs import permutation_kernel
 from prefetch.images.backends.triton import TritonBackend
 from prefetch.images.execute import compute
-from prefetch.images.ops import OPS, convert
+from prefetch.images.ops import convert
 
 TYPES = {torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64", torch.bool: "u1"}
 TYPES |= {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
@@ -50,5 +50,5 @@ if __name__ == "__main__":
     erased = next(tensor for tensor in tensors if tensor.rows[0].erasures)
     compute([*tensors, erased._replace(channels_last=True)], Noting())
     permutation_kernel.permuted_on(torch.device("cpu"), 0, 1, 10, 100, 2**62)
-    assert launched >= {name for name, op in OPS.items() if "opencv" not in name}, launched
+    assert launched >= op_programs.OP_NAMES, launched
     assert any("permutation" in key[0] for key in built)

@@ -17,10 +17,13 @@ from torchvision.transforms.v2 import functional as v2
 
 from prefetch.images import self_check
 from prefetch.images.execute import compute
-from prefetch.images.ops import LOWERINGS, box_blur, convert, geometry, warp
+from prefetch.images.ops import LOWERINGS, OPS, box_blur, convert, geometry, warp
 from prefetch.images.pixels import snapshot
 from prefetch.images.recorded import PIL, Call, RecordedImage, RecordedTensor, Unsupported
 from prefetch.images.view import View
+
+# tests/test_opencv_ops.py has the others.
+OP_NAMES = {name for name in OPS if not name.startswith(("opencv", "holes"))}
 
 
 def library(function, *args, **kwargs):

@@ -10,14 +10,15 @@ import numpy as np
 import op_programs
 import pytest
 import torch
-from helpers import Pictures, both_ways
+from helpers import Pictures, both_ways, picture
 from torchvision import transforms
 
 from prefetch import _core
 from prefetch.images.backends import choice
 from prefetch.images.backends.triton import TritonBackend
 from prefetch.images.execute import compute
-from prefetch.images.recorded import Step
+from prefetch.images.ops import geometry
+from prefetch.images.recorded import TENSOR, Step
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -42,6 +43,21 @@ def test_the_kernels_give_the_references_pixels(part):
             assert (off > 0).double().mean() < 0.05, op_programs.story(seed, image)
         else:
             assert not off.nan_to_num().any(), op_programs.story(seed, image)
+
+
+@needs_triton
+@pytest.mark.cuda
+@pytest.mark.interpreted
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64])
+def test_the_kernels_write_masks_of_every_dtype(dtype):
+    plane = op_programs.RecordedImage.of(op_programs.snapshot(picture(9, 11, mode="L")), TENSOR, 1, 9, 11)
+    scale = 1 if dtype.itemsize < 4 else 2**22 + 1  # Past what a float32 holds.
+    plane = plane.lowered(*op_programs.arithmetic(lambda levels: ((levels.long() // 2 - 60) * scale).to(dtype)))
+    padded = geometry.pad_with_value(plane, 0, 0, 2, 3, 1 if dtype == torch.bool else -100)
+    (got,) = compute([op_programs.tensor_of(padded)], TritonBackend(), "cuda")
+    want = torch.nn.functional.pad(plane.replay(), (0, 2, 0, 3), value=1 if dtype == torch.bool else -100)
+    assert got.dtype == dtype
+    assert torch.equal(got.cpu(), want)
 
 
 @needs_triton

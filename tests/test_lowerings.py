@@ -12,7 +12,7 @@ from torchvision.transforms.v2 import functional as v2
 
 from prefetch.images import self_check
 from prefetch.images.execute import compute
-from prefetch.images.ops import OPS, geometry
+from prefetch.images.ops import geometry
 from prefetch.images.oversized import shrunk
 from prefetch.images.pixels import Pixels, PixelsInMemory, from_pil, snapshot
 from prefetch.images.recorded import PIL, Call, RecordedImage, Unsupported, trimmed
@@ -56,7 +56,7 @@ def test_random_calls_give_the_stock_result_or_stay_within_their_bound(first):
 
 def test_the_random_calls_reach_every_op_and_filter():
     found = set().union(*map(op_programs.features, op_programs.covering().values()))
-    ours = {name for name, op in OPS.items() if "opencv" not in name} - {"resample"}
+    ours = op_programs.OP_NAMES - {"resample"}
     assert {feature[0] for feature in found} >= ours
     assert {feature[1] for feature in found if feature[0] == "view"} == set(range(9))
     assert {feature[1] for feature in found if feature[0] == "padding"} == set(range(6))

@@ -25,7 +25,6 @@ class ImageWork(NamedTuple):
     program: Program
     scratch: int
     samples: list[self_check.Sample]
-    uploads: list[Any]
 
 
 def pack_images(
@@ -55,11 +54,12 @@ def pack_images(
     for number, (at, recorded) in enumerate(waiting.items()):
         leaves[at] = Output(number, recorded.shape, recorded.dtype, recorded.kind)
     outputs = list(waiting.values())
-    for names in dict.fromkeys(part.names for tensor in outputs for part in (*tensor.images, tensor)):
+    paths = [names for tensor in outputs for names in (*(image.names for image in tensor.images), tensor.names)]
+    for names in dict.fromkeys(paths):
         for name in names:
             stats.place(name, DEVICE)
     sink = Sink(slot)
     program = compile_program(outputs, sink)
     samples = self_check.samples_of(outputs, sink, setup)
     jobs = sink.seal()
-    return leaves, ImageWork(jobs, program, sink.scratch, samples, sink.uploads)
+    return leaves, ImageWork(jobs, program, sink.scratch, samples)

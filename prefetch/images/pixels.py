@@ -57,15 +57,6 @@ def interleaved(space: int, offset: int, window: Window, channels: int) -> Place
     return Placed(space, offset - window.top * row - window.left * channels, row, channels, channels // 3)
 
 
-class Upload(NamedTuple):
-    """Bytes of the batch that the device keeps in its cache."""
-
-    key: int
-    offset: int
-    size: int
-    cache_offset: int
-
-
 class Pixels:
     """An image of one or three uint8 channels that never changes."""
 

@@ -96,7 +96,7 @@ class _Compiler:
         launches = []
         for turn, op in sorted(tables):
             table = np.array(tables[turn, op], dtype=np.float64)
-            launches.append(Launch(op, self._sink.put(table), *table.shape, OPS[op].extent(table)))
+            launches.append(Launch(op, self._sink.put(table), len(table), table.shape[1], OPS[op].extent(table)))
         return launches
 
     def buffer(self, tensors: list[tuple[int, RecordedTensor]]) -> Buffer:

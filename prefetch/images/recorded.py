@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from .levels import RAW, Levels
 from .mixes import mix
@@ -109,7 +108,7 @@ class RecordedImage(NamedTuple):
         return RecordedImage(*self[:-2], self.calls + calls, self if len(calls) == 1 else None)
 
     def with_steps(self, steps: tuple[View | Step, ...]) -> RecordedImage:
-        return RecordedImage(*self[:4], steps, *self[5:])
+        return RecordedImage._make((*self[:4], steps, *self[5:]))
 
     def lowered(self, lowering: Callable[..., RecordedImage], call: Call) -> RecordedImage:
         """This image after the call. Raises Unsupported if the lowering cannot express it."""
@@ -161,8 +160,6 @@ class RecordedImage(NamedTuple):
         image: Any = self.origin.open(self.first_view.window())
         if self.first_form != PIL:
             image = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
-        if self.first_form == TV_IMAGE:
-            image = tv_tensors.Image(image)
         for call in self.calls:
             image = call(image)
         return image

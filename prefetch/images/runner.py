@@ -47,8 +47,6 @@ class ImageRunner:
         if self._failed_check:
             raise RuntimeError(self._failed_check)
         context, program = self._context, work.program
-        if work.uploads and context.cache is not None:
-            context.cache.store(work.uploads, packed)
         memory = Memory(packed, packed.new_empty(work.scratch) if work.scratch else packed, self._cached(packed), host)
         menders = [mend for job in work.jobs if (mend := job.run(memory, context)) is not None]
         if work.jobs:  # One may have moved the cache.

@@ -26,9 +26,12 @@ from .sink import Sink
 
 _IMAGES = 4
 _OUTLIERS = 0.005  # The share of an inexact image's values that may be beyond the bound.
+# Which of a process's batches carry samples. The later two are in case the first was read ahead and then dropped.
+_TURNS = (0, 8, 64)
 
-# Setups that need no more samples from this process. Workers that are forked after the check inherit the mark.
-_done: weakref.WeakValueDictionary[int, ImageSetup] = weakref.WeakValueDictionary()
+# By a setup's id, the batches with images that this process has packed. A worker that is forked after the check
+# inherits a count that is past all turns.
+_counts: dict[int, int] = {}
 
 
 class Tolerance(NamedTuple):
@@ -96,14 +99,23 @@ def _suspect(image: RecordedImage, stock: torch.Tensor) -> str:
     return _name(image) if image.parent is not None else ""
 
 
+def _set_count(setup: ImageSetup, count: int) -> None:
+    if id(setup) not in _counts:
+        weakref.finalize(setup, _counts.pop, id(setup))
+    _counts[id(setup)] = count
+
+
 def finish(setup: ImageSetup) -> None:
-    _done[id(setup)] = setup
+    _set_count(setup, _TURNS[-1] + 1)
 
 
 def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup) -> list[Sample]:
-    """Nothing, but for the first worker's first batch that has images with a known bound."""
-    worker = get_worker_info()
-    if setup.device.type != "cuda" or id(setup) in _done or (worker is not None and worker.id):
+    """A few images with a known bound, of as many kinds as there are. Most batches, and other workers, give none."""
+    worker, count = get_worker_info(), _counts.get(id(setup), 0)
+    if setup.device.type != "cuda" or (worker is not None and worker.id):
+        return []
+    _set_count(setup, count + 1)
+    if count not in _TURNS:
         return []
     candidates = [
         (number, at, row, {(number, "")} | {(-1, str(s.op if isinstance(s, Step) else s.method)) for s in row.steps})
@@ -123,8 +135,6 @@ def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup)
         offset = sink.put(stock.view(-1).view(torch.uint8).numpy())
         described = (tolerance_of(image), steps, _suspect(image, stock))
         samples.append(Sample(number, at, tuple(stock.shape), stock.dtype, offset, *described))
-    if samples:
-        finish(setup)
     return samples
 
 

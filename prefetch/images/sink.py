@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -46,17 +46,21 @@ class Prelude(Protocol):
 Kind = TypeVar("Kind", bound=Prelude)
 
 
-class Slot(Protocol):
+class Bytes(Protocol):
     """Bytes that will be copied to the device."""
 
     def allocate(self, size: int) -> tuple[int, np.ndarray]: ...
 
 
+class Slot(Bytes, Protocol):
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A tensor that lies in those bytes, so that packing need not copy it."""
+
+
 class Sink:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Bytes) -> None:
         self.allocate = slot.allocate
         self.scratch = 0
-        self.uploads: list[Any] = []
         self._preludes: dict[type, Any] = {}
 
     def put(self, values: np.ndarray) -> int:

@@ -34,7 +34,7 @@ def _box_radius(sigma: np.float32) -> np.float32:
     """The fractional radius whose three passes have this deviation (Gwosdek and others, 2011), in Pillow's floats."""
     variance = sigma * sigma / np.float32(PASSES)
     whole = np.float32((float(np.float32(math.sqrt(12.0 * float(variance) + 1.0))) - 1.0) // 2)
-    one, three, six = np.float32([1, 3, 6])
+    one, three, six = map(np.float32, (1, 3, 6))
     above = (whole + whole + one) * (whole * (whole + one) - three * variance)
     return whole + above / (six * (variance - (whole + one) * (whole + one)))
 

@@ -37,7 +37,7 @@ def elementwise(recorded: RecordedImage, key: Hashable | None, function: Element
         steps = (*steps[:-1], view._replace(fill=tuple(fill.double().tolist())))
     if erasures:
         erasures = tuple(part._replace(values=unhooked(part.values.clone())) for part in erasures)
-    return RecordedImage(*recorded[:3], len(table), steps, levels, erasures, *recorded[7:])
+    return recorded._replace(channels=len(table), steps=steps, levels=levels, erasures=erasures)
 
 
 def _hashable(value: Any) -> Hashable:
@@ -57,7 +57,7 @@ def pointwise(recorded: RecordedImage, *args: Any, **kwargs: Any) -> RecordedIma
         raise Unsupported("needs a tensor; put ToTensor before it")
     call = recorded.calls[-1]
     return elementwise(
-        recorded, (call.function, _hashable(call.args), *call.kwargs, _hashable([*call.kwargs.values()])), call
+        recorded, (call.function, _hashable(call.args), *call.kwargs, _hashable([*call.kwargs.values()])), call.__call__
     )
 
 

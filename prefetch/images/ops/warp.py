@@ -87,10 +87,10 @@ def affine(
 ) -> RecordedImage:
     if scale <= 0:
         raise Unsupported("has a scale that is not positive")
-    shear = pair(shear) if isinstance(shear, (list, tuple)) else (shear, 0.0)
+    shears = pair(shear) if isinstance(shear, (list, tuple)) else (shear, 0.0)
     if center is None:
         center = (recorded.width * 0.5, recorded.height * 0.5)
-    return push(recorded, inverse_affine_matrix(center, angle, translate, scale, shear), interpolation, fill)
+    return push(recorded, inverse_affine_matrix(center, angle, translate, scale, shears), interpolation, fill)
 
 
 @lowers("rotate")

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 BITS = 22
 ONE = 1 << BITS
 PI = math.pi
-HAMMING_MEAN, HAMMING_SWING = np.float32([0.54, 0.46]).tolist()  # Pillow has them as float32.
+HAMMING_MEAN, HAMMING_SWING = float(np.float32(0.54)), float(np.float32(0.46))  # Pillow has them as float32.
 
 # The columns of a resample's table row. Each axis has AXIS_COLUMNS of its own, at ROWS_AT and COLUMNS_AT.
 SPACE, ORIGIN, CHANNEL, TARGET, LEVELS, METHOD, REACH, DOWN_FIRST, PADDING, FILL = range(10)
