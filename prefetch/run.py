@@ -83,8 +83,8 @@ class Run:
                 position.begin()
                 return self._take()
             engine.meter.end(arrived)
-            self.leave()
             position.begin()
+            self.leave()
             raise StopIteration
         position.spent = True
         self._taken += task.batches

@@ -42,7 +42,7 @@ def test_wrapping_anew_with_the_same_seed_warns_unless_the_epoch_is_set(is_loade
     plain = DataLoader(Draws(), 4, shuffle=True)
 
     def wrapped():
-        return CudaPrefetcher(DataLoader(plain.dataset, 4, shuffle=True) if is_loader_new else plain, "cpu", seed=0)
+        return CudaPrefetcher(DataLoader(plain.dataset, 22, shuffle=True) if is_loader_new else plain, "cpu", seed=0)
 
     with warnings.catch_warnings():
         warnings.simplefilter("error")
