@@ -1,4 +1,4 @@
-"""Trains a small segmenter on shapes that it draws itself. It takes about a minute on two CPU cores.
+"""Trains a small segmenter on shapes that it draws itself. It takes under a minute on two CPU cores.
 
 The dataset and its transforms are ordinary torchvision. The image and its mask go through the same random draws, and
 with a GPU both are resized, cropped and flipped there.
@@ -84,7 +84,7 @@ def save_sheet(model: nn.Module, loader: CudaPrefetcher, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--samples", type=int, default=1600, help="training samples an epoch")
     parser.add_argument("--sheet", help="save some predictions as this image file")
     arguments = parser.parse_args()
@@ -117,7 +117,9 @@ def main() -> None:
             optimizer.step()
             schedule.step()
         seconds = time.perf_counter() - started
-        print(f"epoch {epoch + 1}: loss {loss.item():.3f}, mean IoU {mean_iou(model, test_loader):.2f}, {seconds:.0f} s")
+        print(
+            f"epoch {epoch + 1}: loss {loss.item():.3f}, mean IoU {mean_iou(model, test_loader):.2f}, {seconds:.0f} s"
+        )
     if arguments.sheet:
         save_sheet(model, test_loader, arguments.sheet)
 
