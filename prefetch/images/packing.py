@@ -43,6 +43,8 @@ def pack_images(
     backend = setup.worker_backend() if waiting else None
     if backend is not None:
         restyled = [] if setup.has_batch_transform else image_places(leaves)
+        if not waiting.keys() >= set(restyled):
+            restyled = []  # Staging tells the images by their common dtype, so it must convert all or none.
         made = backend.make(list(waiting.values()), slot, stats, [at in restyled for at in waiting])
         for at, real in zip(list(waiting), made):
             if real is not None:
