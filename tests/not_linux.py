@@ -9,7 +9,18 @@ import types
 
 _MODULES = {"fcntl", "resource", "termios"}
 _NAMES = {
-    "os": ("memfd_create", "MFD_", "sched_", "SCHED_", "register_at_fork", "fork", "posix_f", "pread", "pwrite", "sysconf"),
+    "os": (
+        "memfd_create",
+        "MFD_",
+        "sched_",
+        "SCHED_",
+        "register_at_fork",
+        "fork",
+        "posix_f",
+        "pread",
+        "pwrite",
+        "sysconf",
+    ),
     "mmap": ("MAP_", "MADV_", "PROT_"),
     "select": ("poll", "epoll"),
     "signal": ("SIGKILL", "SIGBUS", "SIGCHLD", "pthread_"),
@@ -23,12 +34,12 @@ def _is_ours(scope):
     return (scope or {}).get("__name__", "").partition(".")[0] == "prefetch"
 
 
-def _import_without_linux(name, scope=None, local=None, names=(), level=0):
-    if level or not _is_ours(scope):
-        return _import(name, scope, local, names, level)
+def _import_without_linux(name, globals=None, locals=None, fromlist=(), level=0):
+    if level or not _is_ours(globals):
+        return _import(name, globals, locals, fromlist, level)
     if name in _MODULES:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-    module = _import(name, scope, local, names, level)
+    module = _import(name, globals, locals, fromlist, level)
     if name not in _NAMES:
         return module
     copy = types.ModuleType(name)

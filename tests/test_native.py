@@ -60,6 +60,7 @@ def test_the_decoder_survives_mutated_files(tmp_path):
 
 @pytest.mark.timeout(3600)
 def test_the_canvas_survives_any_step_and_its_vectors_agree_with_plain_code(tmp_path):
-    done, refused = build_and_run(tmp_path, "pixels_fuzz", [*ADDRESS, "-ffp-contract=off"], FUZZ_COUNT // 4, 0)
+    flags = [*ADDRESS, "-ffp-contract=off", "-O0"]  # Optimising it takes longer than running it.
+    done, refused = build_and_run(tmp_path, "pixels_fuzz", flags, FUZZ_COUNT // 4, 0)
     assert done > FUZZ_COUNT / 2
     assert refused > 0

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher, _triton
 from prefetch.images.backends import canvas, native, pillow_check
+from prefetch.images.decode.jpeg import has_window_decoder
 from prefetch.images.ops import box_blur, colour, geometry
 from prefetch.images.pixels import Window, snapshot
 from prefetch.images.recorded import PIL, Call, RecordedImage
@@ -160,12 +161,13 @@ def test_the_hue_of_a_million_colours():
     assert native.compute(image) == image.replay()
 
 
+@pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
 def test_a_large_photo_is_resized_from_its_window(tmp_path, drawn):
     (tmp_path / "a").mkdir()
     picture(1300, 1700).save(tmp_path / "a" / "0.jpg")
     dataset = ImageFolder(tmp_path, v1.Compose([v1.Resize(40), v1.CenterCrop(32), v1.ToTensor()]))
     assert_matches_unwrapped(lambda: DataLoader(dataset))
-    assert [image.first_view.rows.length for image in drawn] in ([1300], [1300, 40])
+    assert [image.first_view.rows.length for image in drawn] == [1300]
 
 
 def test_an_op_that_disagrees_with_the_installed_pillow_is_left_to_it(monkeypatch, drawn):

@@ -21,7 +21,7 @@ from .record.active import Suspended
 from .sink import Sink
 from .view import VALUE, View
 
-PIL, TENSOR, TV_IMAGE = range(3)
+PIL, TENSOR = range(2)
 
 # How far one inexact op may be from the stock result, in levels. docs/images.md promises it.
 INEXACT_LEVELS = 2

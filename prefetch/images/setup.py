@@ -82,7 +82,7 @@ class ImageSetup:
 
     def worker_backend(self) -> NativeBackend | None:
         options = self.options
-        if not self.in_worker or (self.cache is not None and not self.cache.on_host):
+        if not self.in_worker:
             return None
         is_asked_for = not self.exact or options.augment is not None
         return NativeBackend(self.exact, is_asked_for, options.dtype, options.memory_format)

@@ -104,6 +104,7 @@ int main(int, char** arguments) {
   draws.seed(atoi(arguments[2]));
   Canvas plain(false), quick(true);
   long total = atol(arguments[1]), done = 0, refused = 0;
+  uint32_t checksum = 0;  // For comparing one kind of processor with another.
   for (long round = 0; round < total; ++round) {
     int height = side(), width = side(), channels = one_in(3) ? 1 : 3, top = between(0, 5), left = between(0, 5);
     int pixel = one_in(3) ? 1 : channels + one_in(4), row = width * pixel + between(0, 3);
@@ -118,7 +119,8 @@ int main(int, char** arguments) {
       if (result(quick, next) != want) return fprintf(stderr, "the canvases differ in round %ld\n", round);
       ++(want.empty() ? refused : done);
       if (want.empty()) break;
+      for (uint16_t value : want) checksum = checksum * 31 + value;
     }
   }
-  printf("%ld steps done, %ld refused\n", done, refused);
+  printf("%ld steps done, %ld refused, checksum 0x%x\n", done, refused, checksum);
 }

@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from ...monitor.stats import CPU, DEVICE, BatchStats
 from ..mixes import mix
 from ..pixels import Pixels, to_pil
 from ..program import row_shape
-from ..recorded import PIL, TV_IMAGE, Bulk, RecordedImage, RecordedTensor, stock, windows_of
+from ..recorded import PIL, Bulk, RecordedImage, RecordedTensor, stock, windows_of
 from ..sink import Sink, Slot
 from ..view import Axis, View
 from . import canvas
@@ -33,7 +32,7 @@ def compute(recorded: RecordedImage) -> Any:
     if recorded.form != PIL and recorded.exact and _is_contiguous(recorded) and canvas.can_draw(recorded):
         tensor = torch.empty(_shape_of(recorded), dtype=recorded.levels.dtype, device="cpu")
         _draw_alone(recorded, canvas.bits_of(tensor))
-        return tensor.as_subclass(tv_tensors.Image) if recorded.form == TV_IMAGE else tensor
+        return tensor
     # A tensor's strides decide the last bit of some later results, so only a PIL image is handed over midway.
     start: RecordedImage | None = recorded
     while start is not None and not (start.form == PIL and start.exact and canvas.can_draw(start)):
@@ -119,7 +118,8 @@ class NativeBackend:
         if restyles:
             dtype = self.dtype or dtype
             channels_last = channels_last if self.memory_format is None else self.memory_format == torch.channels_last
-        if not channels_last:
+        # Planes that are recorded one by one cannot be interleaved here. Staging converts what is left.
+        if not channels_last or row_shape(tensor) != tensor.shape[-3:]:
             return slot.empty(tensor.shape, dtype)
         *outer, channels, height, width = tensor.shape
         return slot.empty((*outer, height, width, channels), dtype).movedim(-1, -3)
@@ -171,7 +171,7 @@ class _PrivateSlot:
 
 def _draw_bulk(bulk: Bulk, target: torch.Tensor) -> None:
     slot, surface, table = _PrivateSlot(), canvas.new_canvas(), canvas.table_of(bulk.levels, target.dtype)
-    view, placed = bulk.place(Sink(slot))  # type: ignore[arg-type]
+    view, placed = bulk.place(Sink(slot))
 
     def each(*columns: Any) -> Iterator[tuple[Any, ...]]:
         return zip(*(np.broadcast_to(column, len(target)).tolist() for column in columns))
