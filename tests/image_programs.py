@@ -270,6 +270,7 @@ TENSOR_READS = {
     "deepcopy": lambda x, draws: copy.deepcopy(x),
     "pickle a tensor": lambda x, draws: pickle.loads(pickle.dumps(x)),
     "wrap like": lambda x, draws: tv_tensors.wrap(torch.ones(1, 2, 2), like=tv_tensors.Image(x)),
+    "dress like": lambda x, draws: torch.ones(1, 2, 2).as_subclass(type(x)) + 1,
     "tensor in threads": _from_two_threads,
 }
 STEPS = {

@@ -226,6 +226,17 @@ def test_a_function_that_the_user_has_replaced_is_theirs(is_before_the_first_bat
     assert "flip" in plan_of(Pictures().images, make).offloaded
 
 
+@pytest.mark.filterwarnings("ignore:cuda-prefetch.*must run on the CPU")
+def test_a_dataset_may_compile_its_transforms():
+    def loader():
+        torch.compiler.reset()
+        flip = torch.compile(lambda image: F2.horizontal_flip(F1.vflip(image)), backend="eager")
+        return DataLoader(Own(images, lambda x: (flip(FINISH(x)), flip(FINISH(x).sin()), FINISH(x))), 2)
+
+    images = Pictures().images[:2]
+    assert "ToTensor" in assert_matches_unwrapped(loader, offload=True).offloaded
+
+
 def test_stand_ins_in_inference_mode():
     def make(image):
         with torch.inference_mode():
@@ -248,6 +259,7 @@ def test_the_docs_name_every_hook():
 BILINEAR = InterpolationMode.BILINEAR
 SPELLINGS = [
     lambda F, x: F.resize(x, 9),
+    lambda F, x: F.resize(size=[4, 4], **{"img" if F is F1 else "inpt": x}),
     lambda F, x: F.resize(x, size=(9, 7), interpolation=2),
     lambda F, x: F.resize(x, [9], max_size=11),
     lambda F, x: F.resized_crop(x, 1, 2, height=9, width=8, size=[5]),

@@ -142,6 +142,7 @@ def kernel_of_version_2(recorder: Recorder, original: Original, /, functional: A
     return functools.partial(_kernel, name, functional, kernel) if is_ours else kernel
 
 
+@torch.compiler.disable
 def _kernel(name: str, functional: Original, kernel: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = state.recorder
     if recorder is None:

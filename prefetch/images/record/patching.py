@@ -15,26 +15,29 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
+import torch
+
 from .._private import warn_of_missing
 from .active import state
 
 Handler = Callable[..., Any]  # (recorder, the library's own function, its arguments) -> its result
 
 
-def _gate(*args: Any, **kwargs: Any) -> Any:
-    # This code runs with the hooked function's globals, so all that it needs comes in one constant.
-    parts: Any = "parts"
-    active, original, handler = parts
-    recorder = active.recorder
-    if recorder is None or not args:
+def _gate(*args: Any, _prefetch_parts: Any, **kwargs: Any) -> Any:
+    # This code runs with the hooked function's globals, so all that it needs comes as a default.
+    is_compiling, active, original, handler, first = _prefetch_parts
+    if is_compiling() or (recorder := active.recorder) is None or not (args or first in kwargs):
         return original(*args, **kwargs)
-    return handler(recorder, original, *args, **kwargs)
+    return handler(recorder, original, *(args or [kwargs.pop(first)]), **kwargs)
 
 
-def gated(original: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
-    code = _gate.__code__
-    constants = tuple((state, original, handler) if value == "parts" else value for value in code.co_consts)
-    return FunctionType(code.replace(co_consts=constants), {})
+def gated(original: Callable[..., Any], handler: Handler) -> FunctionType:
+    """torch.compile sees through it to `original`, and never traces `handler`."""
+    gate = FunctionType(_gate.__code__.replace(), globals())
+    first = original.__code__.co_varnames[0] if type(original) is FunctionType else ""  # It may be given by name.
+    parts = (torch.compiler.is_dynamo_compiling, state, original, torch.compiler.disable(handler), first)
+    gate.__kwdefaults__ = {"_prefetch_parts": parts}
+    return gate
 
 
 class Hook:
@@ -65,8 +68,10 @@ class Hook:
         original.__dict__ = dict(function.__dict__)
         # inspect.signature and torch.jit.script look for these.
         notes = {**function.__dict__, "__wrapped__": original, "__prepare_scriptable__": lambda: original}
-        return [
-            (function, "__code__", gated(original, self.handler).__code__, function.__code__),
+        gate, defaults = gated(original, self.handler), function.__kwdefaults__
+        return [  # In this order, since another thread may call it at any moment.
+            (function, "__kwdefaults__", {**(defaults or {}), **(gate.__kwdefaults__ or {})}, defaults),
+            (function, "__code__", gate.__code__, function.__code__),
             (function, "__dict__", notes, function.__dict__),
         ]
 
@@ -78,7 +83,7 @@ class Hook:
                 setattr(owner, attribute, ours)
 
     def remove(self) -> None:
-        for owner, attribute, ours, theirs in self._changes:
+        for owner, attribute, ours, theirs in reversed(self._changes):
             if getattr(owner, attribute) is ours:
                 setattr(owner, attribute, theirs)
 
@@ -86,10 +91,14 @@ class Hook:
 class SetterHook(Hook):
     """For assignments to an attribute that a class inherits from C."""
 
+    _ours: property | None = None
+
     def install(self) -> None:
         owner, attribute = self._target()
-        inherited = getattr(owner, attribute)
-        setattr(owner, attribute, property(inherited.__get__, gated(inherited.__set__, self.handler)))
+        if self._ours is None:
+            inherited = getattr(owner, attribute)
+            self._ours = property(inherited.__get__, gated(inherited.__set__, self.handler))
+        setattr(owner, attribute, self._ours)
 
     def remove(self) -> None:
         delattr(*self._target())

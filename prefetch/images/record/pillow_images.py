@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from PIL import Image
 
 from .._private import PILLOW_PIXELS, end_loading, image_without_pixels
@@ -45,6 +46,7 @@ class _Fallback:
     def __init__(self, name: str, find: Callable[[Image.Image], Any]) -> None:
         self._name, self._find = name, find
 
+    @torch.compiler.disable
     def __get__(self, image: Image.Image | None, owner: type | None = None) -> Any:
         if image is not None:
             self._find(image)

@@ -83,6 +83,7 @@ class Deferred(torch.Tensor):
         return _computed(self, "")
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -98,15 +99,17 @@ class Deferred(torch.Tensor):
         return _call_on_pixels(func, args, kwargs, _turned_real)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return _call_on_pixels(func, args, kwargs or {}, _computed)
 
     # These three never reach __torch_function__.
+    @torch.compiler.disable
     def as_subclass(self, cls: Any) -> Any:
         handle, kind = handle_of(self), _REAL_CLASSES.get(cls, cls)
-        if handle is None or kind not in _CLASSES:
+        if handle is None or kind not in _CLASSES or state.recorder is None:
             return torch.Tensor.as_subclass(_turned_real(self, "as_subclass"), kind)
         return view_of(handle, handle.recorded._replace(kind=kind), Call(torch.Tensor.as_subclass, (kind,), {}))
 
@@ -133,8 +136,8 @@ def _computed(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     handle = tensor.__dict__.get(_HANDLE)
     if handle is None:
         # Another thread has just turned it real, or real pixels were dressed in a stand-in's class.
-        tensor.__class__ = _REAL_CLASSES[type(tensor)]
-        return tensor
+        with private.without_subclass_functions(), private.without_subclass_dispatch():
+            return torch.Tensor.as_subclass(tensor, _REAL_CLASSES[type(tensor)])
     if handle.value is None and operation and state.recorder is not None:
         names = tuple(name for member in handle.relatives() for name in member.names)
         state.recorder.pixels_read(names, operation, of_tensor=True)
@@ -145,10 +148,10 @@ def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     """The same object, as an ordinary tensor."""
     value = _computed(tensor, operation)
     with _turning, private.without_subclass_functions():
-        if _HANDLE in tensor.__dict__:
+        if isinstance(tensor, Deferred):
             private.swap_tensor_impl(tensor, value.detach())
-            del tensor.__dict__[_HANDLE]
             tensor.__class__ = type(value)
+            tensor.__dict__.pop(_HANDLE, None)
     return tensor
 
 
