@@ -99,7 +99,7 @@ def groups_of(files: list[bytes], windows: list[Window]) -> Iterator[list[tuple[
     """About one of the interpreter's programs each. Files of a like quality settle in a like number of rounds."""
     group: list[tuple[bytes, Window]] = []
     for file, window in sorted(zip(files, windows), key=lambda pair: len(pair[0]) / (pair[1].bottom * pair[1].right)):
-        if group and sum(len(each) for each, _ in group) + len(file) > 2_000_000:
+        if group and sum(len(each) for each, _ in group) + len(file) > 8_000_000:
             yield group
             group = []
         group.append((file, window))

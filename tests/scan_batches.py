@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import warnings
@@ -65,6 +66,15 @@ class Batch:
         return found
 
 
+def _sparse_load(load, pointers, mask, other, dtype):
+    """The interpreter's own load is as slow for a masked lane as for a live one, and late rounds have few live."""
+    if mask.size < 1024 or 2 * np.count_nonzero(mask) > mask.size:
+        return load(pointers, mask, other, dtype)
+    live, values = np.nonzero(mask), other.astype(dtype)
+    values[live] = load(pointers[live], mask[live], other[live], dtype)
+    return values
+
+
 @contextlib.contextmanager
 def quick_interpreter(tiles=None):
     """The interpreter pays for each operation of each program, so it gets few and wide ones. Yields all the flags."""
@@ -72,7 +82,7 @@ def quick_interpreter(tiles=None):
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
 
     def wide(packed, table, totals, scratch):
-        sizes = (min(1 << count.bit_length(), most) for count, most in zip(totals[1:], (1 << 14, 1 << 15, 1 << 10)))
+        sizes = (min(1 << count.bit_length(), most) for count, most in zip(totals[1:], (1 << 16, 1 << 15, 1 << 10)))
         with mock.patch.object(
             launches, "TILES", tiles or launches.Tiles(*sizes) if is_interpreted else launches.TILES
         ):
@@ -82,8 +92,10 @@ def quick_interpreter(tiles=None):
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(launches, "decode", wide))
         if is_interpreted:
-            from triton.runtime.interpreter import interpreter_builder as builder
+            from triton.runtime import interpreter
 
+            builder, memory = interpreter.interpreter_builder, interpreter._interpreter
+            patches.enter_context(mock.patch.object(memory, "load", functools.partial(_sparse_load, memory.load)))
             # Looking for overflow triples the cost of arithmetic, and reports nothing outside debug mode.
             options = dataclasses.replace(builder.options, sanitize_overflow=False)
             patches.enter_context(mock.patch.object(builder, "options", options))
