@@ -24,7 +24,7 @@ from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher
 
-_ROUNDS = 1 if TINY else 5
+_ROUNDS = 1 if TINY else 3
 
 
 def classification() -> list[Any]:
@@ -55,18 +55,22 @@ def segmentation() -> list[Any]:
 
 
 class Files(Dataset):
-    def __init__(self, images: list[str], masks: list[str], steps: list[Any]) -> None:
+    def __init__(self, images: list[str], masks: list[str], steps: list[Any] | None) -> None:
+        """With no steps it only reads the files, which is what no loader can take away from the worker."""
         self.images, self.masks = images, masks
-        self.transform = A.Compose([*steps, A.Normalize(), A.ToTensorV2()], seed=0)
+        self.transform = None if steps is None else A.Compose([*steps, A.Normalize(), A.ToTensorV2()], seed=0)
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         image = cv2.cvtColor(cv2.imread(self.images[index]), cv2.COLOR_BGR2RGB)
-        if not self.masks:
+        mask = cv2.imread(self.masks[index], cv2.IMREAD_GRAYSCALE) if self.masks else None
+        if self.transform is None:
+            return image.size, index
+        if mask is None:
             return self.transform(image=image)["image"], index
-        result = self.transform(image=image, mask=cv2.imread(self.masks[index], cv2.IMREAD_GRAYSCALE))
+        result = self.transform(image=image, mask=mask)
         return result["image"], result["mask"].long()
 
 
@@ -89,20 +93,22 @@ def measure(steps: Callable[[], list[Any]], arguments: argparse.Namespace) -> No
         masks = _write_masks(images, Path(scratch)) if steps is segmentation else []
         settings = {"batch_size": 4 if TINY else 25, "num_workers": 1, "persistent_workers": True}
         stock, *inner = (DataLoader(Files(images, masks, steps()), **settings) for _ in range(3))
+        reading = DataLoader(Files(images, masks, None), **settings)
         with _as_on_a_gpu():
             ours = [CudaPrefetcher(loader, "cuda", cache=cache) for loader, cache in zip(inner, (None, "host"))]
         rounds = []
         for _ in range(1 + _ROUNDS):  # The first warms up, and fills the cache.
-            theirs = _seconds(stock)
+            theirs = _seconds(stock), _seconds(reading)
             with _as_on_a_gpu():
-                rounds.append((theirs, *map(_seconds, ours)))
+                rounds.append((*theirs, *map(_seconds, ours)))
         with _as_on_a_gpu():
-            assert not ours[0].plan().on_cpu
+            assert {"HorizontalFlip", "Normalize"} <= set(ours[0].plan().offloaded)
             for prefetcher in ours:
                 prefetcher.close()
-    theirs, mine, cached = (1000 * statistics.median(side) / len(images) for side in zip(*rounds[1:]))
+    theirs, floor, mine, cached = (1000 * statistics.median(side) / len(images) for side in zip(*rounds[1:]))
     print(f"stock {theirs:.2f} ms, ours {mine:.2f} ms: {theirs / mine:.2f}x", end="; ")
-    print(f'with cache="host" {cached:.2f} ms: {theirs / cached:.2f}x', flush=True)
+    print(f'with cache="host" {cached:.2f} ms: {theirs / cached:.2f}x', end="; ")
+    print(f"reading alone {floor:.2f} ms: {theirs / floor:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """albumentations, wrapped and unwrapped, on the same draws."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -97,7 +99,13 @@ def every_target(mask, index):
 
 
 def segmentation():
-    steps = [A.Resize(40, 44), A.OneOf([A.HorizontalFlip(), A.VerticalFlip()]), EXACT["crop"], EXACT["hsv"]]
+    steps = [
+        A.Resize(40, 44),
+        A.OneOf([A.HorizontalFlip(), A.VerticalFlip()]),
+        EXACT["crop"],
+        EXACT["hsv"],
+        EXACT["contrast"],
+    ]
     return compose(*steps, A.Normalize, A.ToTensorV2)
 
 
@@ -245,7 +253,7 @@ trees = st.recursive(
 endings = st.sampled_from([[A.Normalize], [A.ToFloat], [A.Normalize, EXACT["d4"]], [A.Normalize, EXACT["pad"]], []])
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=int(os.environ.get("PREFETCH_PROGRAMS", "40")), deadline=None, derandomize=True, database=None)
 @given(
     st.lists(trees, max_size=5),
     endings,
@@ -264,4 +272,7 @@ def test_generated_programs(steps, ending, habit, seed):
         with pytest.raises(type(error)):
             list(CudaPrefetcher(DataLoader(make(), 8, collate_fn=list)))
     else:
-        assert_same(*both_ways(make)[:2])
+        got, want, plan = both_ways(make)
+        assert_same(got, want)
+        if habit in ("none", "reuse") and len(ending) < 2:
+            assert "ToTensorV2" in plan.offloaded

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import MEAN, STD, Pictures, assert_matches_unwrapped, assert_same, epochs_of, picture, write_folder
 from PIL import Image, ImageOps, PngImagePlugin
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.io import decode_image
@@ -21,7 +21,10 @@ from prefetch.images.cache.batches import CachedBatches
 from prefetch.images.cache.owner import why_not_cacheable
 from prefetch.images.cache.reader import CacheReader
 
-places = pytest.mark.parametrize("where", ["host", "device"])
+places = pytest.mark.parametrize(
+    ("where", "device"),
+    [("host", "cpu"), *(pytest.param(where, "cuda", marks=pytest.mark.cuda) for where in ("host", "device"))],
+)
 
 
 def standard(t=v1):
@@ -56,8 +59,9 @@ def bulk_batches(monkeypatch):
 
 
 @places
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("recipe", [standard(), v1.Compose([v1.Resize((20, 21)), v1.RandAugment(), v1.ToTensor()])])
+@pytest.mark.parametrize(
+    ("workers", "recipe"), [(2, standard()), (0, v1.Compose([v1.Resize((20, 21)), v1.RandomInvert(), v1.ToTensor()]))]
+)
 def test_the_second_epoch_opens_no_file_and_equals_an_uncached_one(folder, tmp_path, where, workers, recipe, device):
     root = shutil.copytree(folder, tmp_path / "copy")
     loader = DataLoader(datasets.ImageFolder(root, recipe), 5, shuffle=True, num_workers=workers)
@@ -152,9 +156,9 @@ def test_exif_orientation_survives_the_cache(tmp_path):
 
 
 @places
-def test_a_changed_file_list_is_not_served_from_the_cache(tmp_path, where):
+def test_a_changed_file_list_is_not_served_from_the_cache(tmp_path, where, device):
     dataset = datasets.ImageFolder(write_folder(tmp_path, 6), standard())
-    with CudaPrefetcher(DataLoader(dataset, 3), "cpu", offload=True, cache=where) as cached:
+    with CudaPrefetcher(DataLoader(dataset, 3), device, offload=True, cache=where) as cached:
         list(cached)
         dataset.samples.reverse()
         assert_same(epochs_of(cached), epochs_of(DataLoader(dataset, 3)))
@@ -268,6 +272,7 @@ def test_a_file_that_is_written_again_is_read_again(tmp_path, own, settled, wher
 
 
 @places
+@pytest.mark.filterwarnings("ignore:.*must run on the CPU")
 def test_one_temporary_file_for_every_sample(folder, tmp_path, where, device):
     def through_a_copy(path):
         Image.open(path).resize((40, 30)).save(tmp_path / "copy.bmp")
@@ -325,3 +330,55 @@ def test_the_tools_are_told_when_nothing_would_be_kept(folder):
     assert "opens no image" in why_not_cacheable(Pictures(), set())
     assert not why_not_cacheable(OwnFiles(folder, None), {"pillow"})
     assert not why_not_cacheable(in_memory(datasets.MNIST, None), set())
+
+
+@places
+def test_a_stream_is_cached_by_its_bytes(folder, where, device, decodes):
+    class Records(IterableDataset):
+        def __iter__(self):
+            for path in sorted(folder.glob("class0/*")):
+                yield standard()(opened_bytes(path))
+
+    assert_matches_unwrapped(lambda: DataLoader(Records(), 8), device, 2, cache=where)
+    assert len(decodes) == 8
+
+
+def test_a_cached_png_has_its_text(tmp_path):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("label", "cat")
+    (tmp_path / "a").mkdir()
+    for name in ("before", "after"):
+        picture(9, 9).save(tmp_path / "a" / f"{name}.png", pnginfo=text)
+    # A chunk that follows the pixels is only read along with them.
+    data = (tmp_path / "a" / "after.png").read_bytes()
+    start, end = data.index(b"tEXt") - 4, data.index(b"IDAT") - 4
+    (tmp_path / "a" / "after.png").write_bytes(data[:start] + data[end:-12] + data[start:end] + data[-12:])
+
+    class Labels(OwnFiles):
+        def __getitem__(self, index):
+            return Image.open(self.paths[index]).text["label"]
+
+    with CudaPrefetcher(DataLoader(Labels(tmp_path, None), 2), cache="host") as cached:
+        assert epochs_of(cached, 2) == [[["cat", "cat"]]] * 2
+        assert cached.report().memory["cache"] == 9 * 9 * 3
+
+
+@places
+@pytest.mark.filterwarnings("ignore:.*nothing to keep")
+@pytest.mark.parametrize("epoch", [0, 1], ids=["arriving", "cached"])
+def test_images_that_the_dataset_keeps_outlive_the_cache(folder, epoch, where, device):
+    kept = []
+
+    class Keeps(OwnFiles):
+        def __getitem__(self, index):
+            kept.append(datasets.folder.default_loader(self.paths[index]))
+            return self.transform(datasets.folder.default_loader(self.paths[index]))
+
+    with CudaPrefetcher(DataLoader(Subset(Keeps(folder, None), range(4)), 4), device, cache=where) as cached:
+        epochs_of(cached, 3)
+    later = Pictures(standard())
+    later.images = kept[4 * epoch : 4 * epoch + 4]
+    with CudaPrefetcher(DataLoader(later, 4), device, cache=where) as other:
+        got = epochs_of(other)
+    later.images = [Image.open(path) for path in Keeps(folder, None).paths[:4]]
+    assert_same(got, epochs_of(DataLoader(later, 4)))

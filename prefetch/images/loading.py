@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..monitor.stats import BatchStats
+from .cache import kept
 from .cache.batches import CachedBatches
 from .cache.reader import CacheReader
 from .cache.stock import Stock, is_stock
@@ -54,6 +55,7 @@ class ImageLoading:
         """The hooks are in place, for this thread, while one batch is read and collated."""
         recorder, outer = self._recorder, state.recorder
         recorder.start_batch(stats)
+        kept.start_batch()
         if self._files.cache is not None:
             self._files.cache.stats = stats
         watching = hooks.WATCHING if recorder.has_seen_images or not recorder.rests else _NO_HOOKS

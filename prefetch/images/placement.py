@@ -57,8 +57,10 @@ def decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
         return "libjpeg-turbo", "only the crop window" + (
             "; other files by Pillow" if "pillow" in stats.decoders else ""
         )
-    if stats.decoders <= {"opencv", "cache"}:
-        return "pillow", "from the cache" if stats.decoders == {"cache"} else "by the dataset's own code"
+    if stats.decoders - {"cache"} == {"opencv"}:
+        return "opencv", "by the dataset's own code"
+    if stats.decoders <= {"cache"}:
+        return "pillow", "from the cache" if stats.decoders else "by the dataset's own code"
     if is_lazy and not has_window_decoder():
         return "pillow", (
             "built without libjpeg-turbo, which is quicker: install libjpeg-dev (Debian, Ubuntu) or "

@@ -12,7 +12,7 @@ class Plan:
     Attributes:
         offloaded: The class names of the transforms that run on the device.
         on_cpu: For each transform that runs on the CPU, for some samples or all, the reason.
-        decoder: "gpu", "libjpeg-turbo" or "pillow".
+        decoder: "gpu", "libjpeg-turbo", "pillow" or "opencv".
     """
 
     offloaded: list[str]

@@ -54,6 +54,7 @@ _LEAST_BUCKETS = 1 << 18
 class CacheIndex:
     def __init__(self, samples: int, limit: int, *, on_host: bool) -> None:
         self.on_host = on_host
+        self.is_open = True
         self._buckets = max(_LEAST_BUCKETS, 2 * min(samples, 1 << 24))
         self._table_bytes = 8 * (_WORDS_A_SAMPLE * self._buckets // 2 + _SPARE_WORDS)
         self._file_bytes = self._table_bytes + limit * on_host
@@ -134,6 +135,7 @@ class CacheIndex:
             words[_USED] = max(words[_USED], used)
 
     def close(self) -> None:
+        self.is_open = False
         self._table = self._pixels = None  # type: ignore[assignment]
         self._file.close()
 

@@ -26,7 +26,7 @@ from .._private import can_defer_pillow
 from ..record.active import Suspended
 from . import sources
 from .index import CacheIndex, Entry
-from .kept import Arriving, Kept, OnDevice
+from .kept import Arriving, InCache, Kept
 from .shrink import shrunk, shrunk_array, size_within
 from .sources import Source, key_of
 
@@ -176,7 +176,7 @@ class CacheReader:
             pixels = self._kept(entry, lambda: decode(data)[0])
         elif is_wanted and (decoded := self._decoded(decode, data)):
             entry = index.add_entry(key, decoded[0].shape, decoded[1])
-            pixels = self._filled(entry, *decoded)
+            pixels = self._filled(entry, *decoded, lambda: decode(data)[0])
         else:
             return None
         if name_key and entry is not None and (name is None or (name[0], name[1].at) != (source.signature, entry.at)):
@@ -202,9 +202,11 @@ class CacheReader:
 
     def _kept(self, entry: Entry, decode: Callable[[], np.ndarray]) -> Kept:
         self.stats.decoders.add("cache")
-        return Kept(self.index.pixels(entry), entry.orientation) if self.index.on_host else OnDevice(entry, decode)
+        return InCache(self.index, entry, decode)
 
-    def _filled(self, entry: Entry | None, pixels: np.ndarray, orientation: int) -> Kept:
+    def _filled(
+        self, entry: Entry | None, pixels: np.ndarray, orientation: int, decode: Callable[[], np.ndarray]
+    ) -> Kept:
         index = self.index
         if entry is None or not (index.on_host or index.has_room(entry.size)):
             return Kept(pixels, orientation)
@@ -212,7 +214,7 @@ class CacheReader:
             return Arriving(pixels, entry)
         index.pixels(entry)[:] = pixels
         index.mark_ready([(entry.at, entry.offset)])
-        return Kept(index.pixels(entry), orientation)
+        return InCache(index, entry, decode)
 
 
 def _metadata(image: Image.Image) -> tuple[object, ...]:

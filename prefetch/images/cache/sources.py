@@ -70,7 +70,7 @@ def read_again(source: Source) -> bytes:
     with open(source.path, "rb", buffering=0) as file:
         if signature_of(os.fstat(file.fileno())) != source.signature:
             raise OSError(
-                f"{os.fsdecode(source.path)} changed after it was opened, and its earlier pixels are only on the "
-                'GPU, where this transform cannot read them. Use cache="host".'
+                f"{os.fsdecode(source.path)} changed after it was opened, and its earlier pixels are on the GPU or in "
+                'a cache that was closed. Use cache="host", and close it only when its images are no longer needed.'
             )
         return file.readall()

@@ -101,7 +101,7 @@ def _arithmetic(interpolation: int, border: int, channels: int) -> int | None:
             for way in list(misses):
                 got = reference(image, 25, 41, method, border, way, 9, 9, 9, *_inverted(matrix)).numpy()
                 apart = np.abs(got.astype(int) - want)
-                misses[way] += np.count_nonzero(apart)
+                misses[way] += int(np.count_nonzero(apart))
                 # Nearest may break a tie in a way of its own, but the turn has none.
                 if apart.max() > 1 and (method != NEAREST or matrix is _PROBES[0]):
                     del misses[way]

@@ -11,7 +11,6 @@ given the same draws, so they stay aligned whichever of them can be recorded.
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 import time
@@ -50,9 +49,12 @@ def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *
     started, itemised = time.perf_counter(), stats.itemised()
     try:
         with recorder.suspended():
-            where, reason = _why_not_recorded(recorder, transform)
+            leaves = _leaves(transform)
+            for leaf in leaves:  # So that plan() lists them in order, whichever of them this sample draws.
+                stats.transforms.setdefault(type(leaf).__name__, set())
+            where, reason = _why_not_recorded(recorder, transform, leaves)
             if reason or args:
-                for leaf in _leaves(transform):
+                for leaf in leaves:
                     stats.place(type(leaf).__name__, where, reason)
                 return original(transform, *args, **data)
             return _Run(original, stats).whole(transform, data)
@@ -60,7 +62,7 @@ def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *
         stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
 
 
-def _why_not_recorded(recorder: Recorder, transform: Any) -> tuple[str, str]:
+def _why_not_recorded(recorder: Recorder, transform: Any, leaves: list[Any]) -> tuple[str, str]:
     if recorder.off or recorder.exact:
         return CPU, recorder.off or "without a GPU, OpenCV is the quickest way to run albumentations"
     version = sys.modules["albumentations"].__version__
@@ -68,7 +70,7 @@ def _why_not_recorded(recorder: Recorder, transform: Any) -> tuple[str, str]:
         return HELD, f"albumentations is at {version}, and only {_VERSION} can move; install that"
     if not _is_container(transform):
         return HELD, f"{type(transform).__name__} has code of its own; use a plain Compose, without save_applied_params"
-    if not any(_name(leaf) == "ToTensorV2" for leaf in _leaves(transform)):
+    if not any(_name(leaf) == "ToTensorV2" for leaf in reversed(leaves)):
         return HELD, _ENDS_IN_ARRAYS
     return "", ""
 
@@ -77,6 +79,13 @@ def _name(transform: Any) -> str:
     """Empty for a class that is not albumentations' own."""
     kind = type(transform)
     return kind.__name__ if kind.__module__.startswith("albumentations.") else ""
+
+
+def _copy(transform: Any) -> Any:
+    """copy.copy, at a fifth of the cost."""
+    clone = object.__new__(type(transform))
+    clone.__dict__.update(transform.__dict__)
+    return clone
 
 
 def _is_container(transform: Any) -> bool:
@@ -126,8 +135,11 @@ class _Target:
 
     def is_cheaper_here(self) -> bool:
         recorded = self.recorded
+        result = recorded.height * recorded.width
+        if not is_oversized(self.array.shape[0] * self.array.shape[1], result):
+            return False
         window = recorded.first_view.window()
-        return is_oversized(window.height * window.width, recorded.height * recorded.width)
+        return is_oversized(window.height * window.width, result)
 
     def finished(self) -> RecordedImage:
         recorded = self.recorded
@@ -153,7 +165,7 @@ class _Run:
     def _mirrored(self, transform: Any) -> Callable[..., Data]:
         if not _is_container(transform):
             return functools.partial(self._leaf, transform)
-        mirror = copy.copy(transform)
+        mirror = _copy(transform)
         mirror.transforms = [self._mirrored(part) for part in transform.transforms]
         return functools.partial(self._call_compose, mirror) if _name(transform) == "Compose" else mirror
 
@@ -172,18 +184,18 @@ class _Run:
         if not draws_as_usual or transform.replay_mode or transform.deterministic:
             return self._on_cpu(transform, data)
         transform.params = {}
-        self._stats.transforms.setdefault(kind.__name__, set())  # So that plan() lists them in order.
         if not transform.should_apply(force_apply=data.pop("force_apply", False)):
             return data
         if name not in LOWERINGS and name != "ToTensorV2":
             return self._on_cpu(transform, {**data, "force_apply": True})
-        self._compute(data, draws_from_pixels(transform), f"{name} draws from the pixels; move it first")
+        if roles := draws_from_pixels(transform):
+            self._compute(data, roles, f"{name} draws from the pixels; move it first")
         params = transform.update_transform_params(params=transform.get_params(), data=data)
         params.update(transform.get_params_dependent_on_data(params=params, data=data))
         transform.params = params
 
         done = {}
-        settings = copy.copy(transform)  # A dataset may change them before a step is replayed.
+        settings = _copy(transform)  # A dataset may change them before a step is replayed.
         for key, value in data.items():
             method = getattr(transform._key2func.get(key), "__name__", "")
             if method in ("apply", "apply_to_mask") and value is not None:

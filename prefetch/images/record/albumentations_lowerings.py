@@ -17,6 +17,7 @@ _PADDINGS = {CONSTANT: "constant", REPLICATE: "edge", REFLECT: "symmetric", REFL
 _T = Image.Transpose
 _TURNS = {"r90": _T.ROTATE_90, "r180": _T.ROTATE_180, "r270": _T.ROTATE_270, "t": _T.TRANSPOSE, "hvt": _T.TRANSVERSE}
 _TURNS |= {"h": _T.FLIP_LEFT_RIGHT, "v": _T.FLIP_TOP_BOTTOM}
+_RAMP = np.arange(256, dtype=np.uint8)[None]
 _SIDES = ("pad_top", "pad_bottom", "pad_left", "pad_right")
 
 
@@ -169,7 +170,16 @@ def _warp(recorded: RecordedImage, drawn: Drawn) -> RecordedImage:
     return recorded
 
 
-@_lowers("Normalize", "ToFloat", "RandomBrightnessContrast", "RandomGamma", "InvertImg", "Solarize")
+@_lowers("RandomBrightnessContrast", "RandomGamma", "InvertImg", "Solarize")
+def _tone(recorded: RecordedImage, drawn: Drawn) -> RecordedImage:
+    # As levels, it would cost the worker a new table for Normalize too. But before any other step, a pass of its
+    # own would keep a later crop from shrinking what is sent.
+    if len(recorded.steps) == 1 or not recorded.is_raw:
+        return _levels(recorded, drawn)
+    return recorded.push("lookup", data=drawn(_RAMP).repeat(3, 0))
+
+
+@_lowers("Normalize", "ToFloat")
 def _levels(recorded: RecordedImage, drawn: Drawn) -> RecordedImage:
     """These treat each level of each channel by itself, so their own code is run on the table of levels."""
     transform, key = drawn.transform, None
