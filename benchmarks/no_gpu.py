@@ -36,7 +36,7 @@ from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher
 
-ROUNDS = 1 if TINY else 5
+ROUNDS = 1 if TINY else 3
 CAMERA = (400, 300) if TINY else (4000, 3000)
 
 
