@@ -137,7 +137,7 @@ def program(seed):
         v2.Pad(draws.randint(0, 4), padding_mode=draws.choice(["edge", "symmetric", "reflect"])),
         v2.CenterCrop(draws.randint(20, 50)),
         v2.RandomZoomOut(fills, (1, 2)),
-        *([v2.Compose([v2.RandomIoUCrop(0.6), v2.SanitizeBoundingBoxes()])] * 2 if detects else []),
+        *([v2.Compose([v2.RandomIoUCrop(0.6, trials=2), v2.SanitizeBoundingBoxes()])] * 2 if detects else []),
     ]
     resizes = [
         v2.RandomResize(20, 60, mode),
@@ -222,7 +222,7 @@ if __name__ == "__main__":
             fault, plan = outcome(seed, device)
             if fault:
                 faults += 1
-                print(device, fault)
+                print(device, fault, flush=True)
         ran += plan is not None
         for reason in plan.on_cpu.values() if plan and device == "cuda" else ():
             held.setdefault(reason, set()).add(seed)

@@ -183,6 +183,8 @@ def _resized(
     if min(height, width) < 1:
         raise Unsupported("resizes to nothing")
     if method in v.SUPPORT:
+        if width == 1 and recorded.form != PIL:  # torch then gives every row the first one's value.
+            raise Unsupported("resizes a tensor to a width of one pixel")
         recorded = lookup.for_mixing(recorded)
         recorded = recorded.after_op(recorded.form == PIL, 1 if method == v.BILINEAR else _OVERSHOOT)
     steps, view = _last_view(recorded, unresized=True, unpadded=True)
