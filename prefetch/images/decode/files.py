@@ -137,7 +137,7 @@ def _contents(file: Any) -> bytes | None:
     if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and file.seek(0, 2) > _READ_AT_ONCE:
         return None
     file.seek(0)
-    return file.read() if isinstance(file, io.BufferedReader) else file.read(_READ_AT_ONCE)
+    return file.read(-1 if isinstance(file, io.BufferedReader) else _READ_AT_ONCE)  # type: ignore[call-arg]
 
 
 def _source_of(recorder: Recorder, image: ImageFile.ImageFile) -> Pixels | None:

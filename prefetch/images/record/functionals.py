@@ -48,7 +48,7 @@ def _on_pil(recorder: Recorder, name: str, original: Original, image: Any, args:
 
 
 def _changes_nothing(before: RecordedTensor, after: RecordedTensor) -> bool:
-    old, new = next(pair for pair in zip(before.rows, after.rows) if isinstance(pair[0], RecordedImage))
+    old, new = before.images[0], after.images[0]
     return new.levels is old.levels and new.steps == old.steps and len(new.erasures) == len(old.erasures)
 
 

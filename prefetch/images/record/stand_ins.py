@@ -129,7 +129,7 @@ def _class_for(kind: type) -> type[Deferred]:
 
 
 _CLASSES = {kind: _class_for(kind) for kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)}
-_REAL_CLASSES = {stand_in: kind for kind, stand_in in _CLASSES.items()}
+_REAL_CLASSES: dict[type, Any] = {stand_in: kind for kind, stand_in in _CLASSES.items()}
 
 
 def _computed(tensor: torch.Tensor, operation: str) -> torch.Tensor:
@@ -150,7 +150,7 @@ def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     with _turning, private.without_subclass_functions():
         if isinstance(tensor, Deferred):
             private.swap_tensor_impl(tensor, value.detach())
-            tensor.__class__ = type(value)
+            tensor.__class__ = _REAL_CLASSES[type(tensor)]
             tensor.__dict__.pop(_HANDLE, None)
     return tensor
 

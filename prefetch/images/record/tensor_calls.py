@@ -47,9 +47,14 @@ def size_of(row: RecordedImage | torch.Tensor) -> tuple[int, ...]:
     return (row.channels, row.height, row.width) if isinstance(row, RecordedImage) else tuple(row.shape)
 
 
+def row_size(recorded: RecordedTensor) -> tuple[int, ...]:
+    """Channels, height and width of each of its images."""
+    return size_of(recorded.rows[0])  # type: ignore[arg-type]  # Only Bulk's is no image, and no user sees a Bulk.
+
+
 def has_channels(recorded: RecordedTensor) -> bool:
     """Whether the third dimension from the end is the images' channels. In a stack of masks it is not."""
-    return len(recorded.shape) >= 3 and recorded.shape[-3] == size_of(recorded.rows[0])[0]
+    return len(recorded.shape) >= 3 and recorded.shape[-3] == row_size(recorded)[0]
 
 
 def is_plain(handle: TensorHandle | None) -> bool:
@@ -72,7 +77,7 @@ def mapped(recorder: Recorder, recorded: RecordedTensor, lowering: Lowering, cal
     shape, size = recorded.shape, size_of(first)
     if has_channels(recorded):
         shape = (*shape[:-3], *size)
-    elif size[0] == size_of(recorded.rows[0])[0]:
+    elif size[0] == row_size(recorded)[0]:
         shape = (*shape[:-2], *size[1:])
     else:
         raise Unsupported("changes the channels of a tensor that has none")
@@ -92,9 +97,9 @@ def stack(recorder: Recorder, tensors: Sequence[Any], *, join: bool = False) -> 
     first = next((handle.recorded for handle in handles if handle is not None), None)
     if first is None or not isinstance(first.rows, list) or (join and len(first.shape) < 4):
         return None
-    size, rows, length = size_of(first.rows[0]), list[Any](), 0
+    size, rows, length = row_size(first), list[Any](), 0
     for tensor, handle in zip(tensors, handles):
-        part = tensor if handle is None else handle.recorded
+        part: Any = tensor if handle is None else handle.recorded
         if handle is None and not (isinstance(part, torch.Tensor) and part.is_cpu and part.layout == torch.strided):
             return None
         if part.dtype != first.dtype or tuple(part.shape[join:]) != first.shape[join:]:
@@ -103,7 +108,7 @@ def stack(recorder: Recorder, tensors: Sequence[Any], *, join: bool = False) -> 
             if part.requires_grad:
                 return None
             rows += real(part).as_subclass(torch.Tensor).reshape(-1, *size).clone()
-        elif is_plain(handle) and not part.channels_last and size_of(part.rows[0]) == size:
+        elif is_plain(handle) and not part.channels_last and row_size(part) == size:
             rows += part.rows
         else:
             return None

@@ -36,11 +36,11 @@ class TensorHandle(Handle):
         self.recorded, self.names = recorded, names
 
     def images(self) -> list[RecordedImage]:
-        return [row for row in self.recorded.rows if isinstance(row, RecordedImage)]
+        return self.recorded.images
 
     def hold(self, images: Iterator[RecordedImage]) -> None:
         self.leave_family()
-        rows = [next(images) if isinstance(row, RecordedImage) else row for row in self.recorded.rows]
+        rows: list[Any] = [next(images) if isinstance(row, RecordedImage) else row for row in self.recorded.rows]
         self.recorded = self.recorded._replace(rows=rows)
 
     def relatives(self) -> list[TensorHandle]:

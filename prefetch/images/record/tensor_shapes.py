@@ -12,7 +12,7 @@ from ..ops import convert, erase, geometry
 from ..recorded import Call, RecordedImage, RecordedTensor
 from .recorder import Recorder, frozen
 from .stand_ins import RULES, Deferred, TensorHandle, handle_of
-from .tensor_calls import has_channels, is_plain, mapped, size_of, stack
+from .tensor_calls import has_channels, is_plain, mapped, row_size, stack
 from .tensor_rules import (
     Arguments,
     Named,
@@ -34,7 +34,7 @@ def _shapes_only(recorded: RecordedTensor, call: Call) -> Any:
 
 @rule_for(*torch_functions("unsqueeze", "squeeze", "reshape", "flatten"), Tensor.view)
 def _reshape(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
-    recorded, size = handle.recorded, size_of(handle.recorded.rows[0])
+    recorded, size = handle.recorded, row_size(handle.recorded)
     if call.args == (0,) and call.function.__name__ == "unsqueeze":
         shape = (1, *recorded.shape)
     else:
@@ -54,7 +54,7 @@ def _rows(recorded: RecordedTensor, index: int | slice) -> RecordedTensor:
         raise TypeError("not whole images")
     each = count // shape[0]
     places, shape = ([chosen], shape[1:]) if isinstance(chosen, int) else (chosen, (len(chosen), *shape[1:]))
-    rows = [row for place in places for row in recorded.rows[place * each : (place + 1) * each]]
+    rows: list[Any] = [row for place in places for row in recorded.rows[place * each : (place + 1) * each]]
     if not any(isinstance(row, RecordedImage) for row in rows):
         raise TypeError("nothing to record")
     return recorded._replace(shape=shape, rows=rows)
@@ -126,7 +126,7 @@ def _assign(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
 @rule_for(*torch_functions("flip"))
 def _flip(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
     dims, recorded = call.args or tuple(call.kwargs.values()), handle.recorded
-    dims = dims[0] if len(dims) == 1 and isinstance(dims[0], (list, tuple)) else dims
+    dims = tuple(dims[0]) if len(dims) == 1 and isinstance(dims[0], (list, tuple)) else dims
     sides = [dim - len(recorded.shape) if dim >= 0 else dim for dim in dims]
     if sorted(sides) not in ([-1], [-2], [-2, -1]):
         return None

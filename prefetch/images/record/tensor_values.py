@@ -81,7 +81,7 @@ def _cast(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
     dtype, layout = _CASTS.get(name), torch.contiguous_format if name == "contiguous" else torch.preserve_format
     for keyword, value in (*((None, value) for value in call.args), *call.kwargs.items()):
         if isinstance(value, torch.dtype) or (isinstance(value, type) and value in _TYPES):
-            dtype = _TYPES.get(value, value)
+            dtype = value if isinstance(value, torch.dtype) else _TYPES[value]
         elif isinstance(value, torch.memory_format):
             layout = value
         elif not (
