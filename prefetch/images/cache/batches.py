@@ -17,12 +17,12 @@ from ..pixels import CACHE, PACKED, Placed
 from ..record.stand_ins import deferred, recorded_of
 from ..recorded import PIL, Bulk, RecordedImage, RecordedTensor
 from ..sink import Sink
-from ..view import View
+from ..view import Axis, View
 from . import bulk
 from .index import Entry
 from .stock import Stock, array_of, is_folder
 
-_CHECKED_SAMPLES = 32
+_CHECKED_SAMPLES = 16
 _MEAN_PIXELS = 1 << 20  # From a host cache, larger images are better resized by the worker.
 
 
@@ -33,11 +33,11 @@ class _Samples(NamedTuple):
     place: Callable[[View, Sink], Placed]
 
 
-def _one(view: View, at: int, count: int) -> View:
+def _one(view: View, at: int) -> View:
     def pick(numbers: Any) -> Any:
-        return np.broadcast_to(numbers, count)[at].item()
+        return numbers[at].item() if isinstance(numbers, np.ndarray) and numbers.ndim else numbers
 
-    rows, columns = (axis._make(map(pick, axis)) for axis in (view.rows, view.columns))
+    rows, columns = (Axis(*map(pick, axis)) for axis in (view.rows, view.columns))
     return view._replace(rows=rows, columns=columns, down_first=bool(pick(view.down_first)))
 
 
@@ -155,6 +155,6 @@ class CachedBatches:
         for at, recorded in enumerate(recorded_images):
             # An image that needed no resize on the device is described differently.
             if view is not None and recorded is not None and recorded.first_view.method == view.method:
-                agrees = agrees and _one(view, at, count) == recorded.first_view
+                agrees = agrees and _one(view, at) == recorded.first_view
         torch.set_rng_state(end)
         return agrees

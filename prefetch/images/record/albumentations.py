@@ -15,17 +15,15 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from ...monitor.stats import CPU, HELD, BatchStats
-from ..pixels import Part, PixelsInMemory
-from ..recorded import TENSOR, Call, RecordedImage, Unsupported
-from ..view import is_oversized
+from ..recorded import Unsupported
 from .albumentations_lowerings import LOWERINGS, Drawn, draws_from_pixels
+from .albumentations_targets import Target
 from .stand_ins import stand_in
 
 if TYPE_CHECKING:
@@ -36,7 +34,6 @@ Data = dict[str, Any]
 # The last release. Its transforms' insides are read here, and a later one under its name is another library.
 _VERSION = "2.0.8"
 _CONTAINERS = ("Compose", "Sequential", "OneOf", "OneOrOther", "SomeOf", "RandomOrder")
-_NO_PIXELS = bytes(8)
 _ENDS_IN_ARRAYS = (
     "the albumentations Compose returns NumPy arrays, which cannot wait for the GPU; end that same Compose "
     "with ToTensorV2()"
@@ -96,66 +93,13 @@ def _leaves(container: Any) -> list[Any]:
     return [leaf for part in container.transforms for leaf in (_leaves(part) if _is_container(part) else [part])]
 
 
-def _replay(image: torch.Tensor, steps: tuple[Drawn, ...], *, is_flat: bool) -> torch.Tensor:
-    array = image.numpy()[0] if is_flat else image.numpy().transpose(1, 2, 0)
-    for step in steps:
-        array = step(array)
-    return torch.from_numpy(np.atleast_3d(np.ascontiguousarray(array)).transpose(2, 0, 1))
-
-
-@dataclass(slots=True)
-class _Target:
-    """An image or mask that is being recorded. `array` is still the caller's."""
-
-    array: np.ndarray
-    recorded: RecordedImage
-    steps: tuple[Drawn, ...] = ()
-
-    @staticmethod
-    def of(array: Any, *, is_mask: bool) -> _Target | None:
-        if type(array) is not np.ndarray or array.dtype != np.uint8 or not array.size:
-            return None
-        if array.ndim != 2 and (is_mask or array.shape[2:] not in ((1,), (3,))):
-            return None
-        pixels = PixelsInMemory(np.atleast_3d(array))
-        return _Target(array, RecordedImage.of(pixels, TENSOR, pixels.channels, pixels.height, pixels.width))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(type(step.transform).__name__ for step in self.steps)
-
-    def placeholder(self) -> np.ndarray:
-        recorded = self.recorded
-        shape = (recorded.height, recorded.width, *self.array.shape[2:])
-        dtype = np.uint8 if recorded.levels.dtype == torch.uint8 else np.float32
-        return np.ndarray(shape, dtype, _NO_PIXELS, 0, (0,) * len(shape))
-
-    def computed(self) -> np.ndarray:
-        return functools.reduce(lambda array, step: step(array), self.steps, self.array)
-
-    def is_cheaper_here(self) -> bool:
-        recorded = self.recorded
-        result = recorded.height * recorded.width
-        if not is_oversized(self.array.shape[0] * self.array.shape[1], result):
-            return False
-        window = recorded.first_view.window()
-        return is_oversized(window.height * window.width, result)
-
-    def finished(self) -> RecordedImage:
-        recorded = self.recorded
-        window = recorded.first_view.window()
-        origin = Part(*self.array.shape[:2], window, recorded.origin.read(window).copy())
-        call = Call(_replay, (self.steps,), {"is_flat": self.array.ndim == 2})
-        return recorded._replace(origin=origin, calls=(call,), names=(*dict.fromkeys(self.names), "ToTensorV2"))
-
-
 class _Run:
     """One call of a Compose."""
 
     def __init__(self, call_compose: Callable[..., Data], stats: BatchStats) -> None:
         self._call_compose = call_compose
         self._stats = stats
-        self._targets: dict[str, _Target] = {}
+        self._targets: dict[str, Target] = {}
 
     def whole(self, transform: Any, data: Data) -> Data:
         data = self._mirrored(transform)(**data)
@@ -212,8 +156,8 @@ class _Run:
         result: Data = transform(**data)
         return result
 
-    def _target(self, key: str, value: Any, drawn: Drawn) -> _Target | None:
-        target = self._targets.get(key) or _Target.of(value, is_mask=drawn.is_mask)
+    def _target(self, key: str, value: Any, drawn: Drawn) -> Target | None:
+        target = self._targets.get(key) or Target.of(value, is_mask=drawn.is_mask)
         if target is None and not drawn.is_mask:
             name = type(drawn.transform).__name__
             if not any(where == HELD for where, _ in self._stats.transforms[name]):
@@ -233,7 +177,7 @@ class _Run:
             if not drawn.is_mask:
                 self._stats.place(name, HELD, reason)
             return None
-        target = self._targets[key] = _Target(target.array, recorded, (*target.steps, drawn))
+        target = self._targets[key] = Target(target.array, recorded, (*target.steps, drawn))
         if not target.is_cheaper_here():
             return target.placeholder()
         self._compute(data, [key], "a photo of over a megapixel is shrunk before it is sent", CPU)
@@ -241,7 +185,7 @@ class _Run:
         return array
 
     def _tensor(self, key: str, value: Any, drawn: Drawn) -> torch.Tensor | None:
-        target = self._targets.pop(key, None) or _Target.of(value, is_mask=drawn.is_mask)
+        target = self._targets.pop(key, None) or Target.of(value, is_mask=drawn.is_mask)
         if target is None:
             return None
         recorded = target.finished()

@@ -186,7 +186,7 @@ def _levels(recorded: RecordedImage, drawn: Drawn) -> RecordedImage:
     if type(transform).__name__ == "Normalize":
         if transform.normalization != "standard":
             raise Unsupported('takes its mean from each image; use normalization="standard"')
-        key = (type(transform), transform.mean_np.tobytes(), transform.denominator.tobytes())
+        key = ("albumentations", transform.mean_np.tobytes(), transform.denominator.tobytes())
 
     def apply(table: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.ascontiguousarray(drawn(table.numpy().transpose(1, 2, 0)).transpose(2, 0, 1)))
