@@ -30,7 +30,9 @@ from torchvision import transforms
 from prefetch import CudaPrefetcher
 from prefetch.images.backends.triton import TritonBackend
 
+# In this folder's place, whose kernels.py would hide a package that transformers imports.
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.remove(str(Path(__file__).resolve().parent))
 from real_pipelines import PIPELINES, Own, paths_in, pipeline, standard
 
 _ROUNDS = 3

@@ -43,6 +43,8 @@ def main() -> None:
         except Exception as error:
             outcomes["different"] += 1
             print(f"{type(error).__name__} with offload={offload!r}: {program}", flush=True)
+        if outcomes.total() % 500 == 0:
+            print(dict(outcomes), flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         root = write_files(scratch)

@@ -133,6 +133,8 @@ def _with_changed_arguments(tensor, draws):
 
 
 def _from_two_threads(value, draws):
+    if isinstance(value, Image.Image):
+        value.load()  # Pillow itself cannot load one file from two threads.
     results = []
     threads = [threading.Thread(target=lambda: results.append(np.array(value))) for _ in range(2)]
     for thread in threads:
@@ -258,6 +260,9 @@ TENSOR_READS = {
     "first": lambda x, draws: x[0],
     "to three channels": lambda x, draws: x.repeat(3, 1, 1),
     "as three channels": lambda x, draws: x.expand(3, -1, -1).clone(),
+    "view": lambda x, draws: x.contiguous().view(-1).view(x.shape),
+    "view of a stack": lambda x, draws: torch.stack([x] * draws.randint(1, 2))[0].view(-1).view(x.shape),
+    "change a clone": lambda x, draws: x.expand(3, -1, -1).clone().cumsum_(0),
     "mean": lambda x, draws: x - x.amax(),
     "permute": lambda x, draws: x.transpose(-1, -2),
     "numpy": _through_numpy,

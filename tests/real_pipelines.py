@@ -66,8 +66,8 @@ def image_folder_v2(folder, scratch, px, **settings):
 
 @pipeline(4)
 def image_folder_heavy(folder, scratch, px, **settings):
-    steps = [v1.RandomResizedCrop(px(224)), v1.RandomHorizontalFlip(), v1.RandAugment(), v1.ColorJitter(0.4, 0.4, 0.4)]
-    recipe = v1.Compose([*steps, v1.ToTensor(), v1.Normalize(MEAN, STD), v1.RandomErasing(0.25)])
+    steps = [v1.RandomResizedCrop(px(224)), v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.TrivialAugmentWide()]
+    recipe = v1.Compose([*steps, v1.ToTensor(), v1.Normalize(MEAN, STD), v1.RandomErasing(0.1)])
     return DataLoader(ImageFolder(folder, recipe), **settings)
 
 

@@ -43,6 +43,15 @@ def test_a_step_that_can_be_recorded_moves(root, name):
         assert not plan.on_cpu
 
 
+@pytest.mark.parametrize("name", ["view", "view of a stack", "change a clone"])
+@pytest.mark.parametrize("file", ["plain", "grey"])
+def test_a_computed_copy_has_its_own_strides(root, name, file):
+    for seed in range(3):
+        assert check(
+            Program(file, "path", (("pil_to_tensor", 0, False, 0), (name, 0, False, seed))), root, offload=True
+        )
+
+
 def test_the_programs_reach_every_hook(root, monkeypatch):
     reached = set()
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ...monitor.stats import CPU, DEVICE
 from . import pillow_calls, pillow_images, stand_ins, tensor_calls, usual_recipe
+from .active import Suspended
 from .recorder import NO_GAIN, Handle, Recorder, is_torchvisions, name_of
 
 
@@ -36,6 +37,12 @@ def _run(recorder: Recorder, compose: Any, inputs: tuple[Any, ...]) -> Any:
     recorder.depth += 1
     try:
         steps = compose.transforms
+        if recorder.rests:
+            with Suspended():  # Only the time is wanted, so nothing within need come to us.
+                for step in steps:
+                    result = step(*inputs)
+                    inputs = result if is_many else (result,)
+            return result
         if recorder.records and not is_many:
             result, done = usual_recipe.start(recorder, steps, result, lambda step, x: _step(recorder, step, (x,)))
             steps, inputs = steps[done:] if done else steps, (result,)

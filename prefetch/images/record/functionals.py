@@ -28,8 +28,12 @@ from .tensor_calls import for_real, has_channels, is_plain, mapped
 
 Original = Callable[..., Any]
 
-# These go through NumPy or a tensor for a PIL image, and lose its metadata on the way.
-_NOT_BY_PILLOW = {"adjust_hue", "gaussian_blur", "pad", "permute_channels", "rgb_to_grayscale", "to_grayscale"}
+# For a PIL image these go through NumPy or a tensor, or take several of Pillow's calls. Most lose its metadata.
+_NOT_BY_PILLOW = {
+    *("adjust_hue", "gaussian_blur", "pad", "rgb_to_grayscale", "to_grayscale"),
+    *("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_sharpness"),
+}
+_KEEP_METADATA = {"adjust_saturation", "adjust_sharpness"}
 _VIEWS = {"crop", "center_crop"}
 _IN_PLACE_AT = {"normalize": 2, "erase": 5}  # Where `inplace` is among the arguments after the image.
 # Recorded by the operations that they call, or by handlers of their own.
@@ -44,7 +48,9 @@ def _on_pil(recorder: Recorder, name: str, original: Original, image: Any, args:
     if may_be_transparent(image):
         return original(image, *args, **kwargs)
     lowering = LOWERINGS["rgb_to_grayscale" if name == "to_grayscale" else name]
-    return pillow_calls.recording(lowering, keeps_info=False)(recorder, original, image, *args, **kwargs)
+    return pillow_calls.recording(lowering, keeps_info=name in _KEEP_METADATA)(
+        recorder, original, image, *args, **kwargs
+    )
 
 
 def _changes_nothing(before: RecordedTensor, after: RecordedTensor) -> bool:

@@ -86,6 +86,14 @@ def mapped(recorder: Recorder, recorded: RecordedTensor, lowering: Lowering, cal
     return RecordedTensor(shape, first.levels.dtype, rows, (), recorded.kind, recorded.channels_last)
 
 
+def laid_out(recorded: RecordedTensor, function: Any = torch.Tensor.contiguous) -> RecordedTensor:
+    """After a call that may change only its strides. They show in a lone image, which is computed without a stack."""
+    row, *others = recorded.rows
+    if others or not isinstance(row, RecordedImage):
+        return recorded
+    return recorded._replace(rows=[row.followed_by(Call(function, (), {}))])
+
+
 def for_real(function: Any, tensor: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with Suspended():
         return function(real(tensor), *args, **kwargs)
@@ -115,7 +123,7 @@ def stack(recorder: Recorder, tensors: Sequence[Any], *, join: bool = False) -> 
         length += part.shape[0] if join else 1
     paths = dict.fromkeys(handle.names for handle in handles if handle is not None)
     names = tuple(dict.fromkeys(name for path in paths for name in path))
-    return deferred(RecordedTensor((length, *first.shape[join:]), first.dtype, rows), names)
+    return deferred(laid_out(RecordedTensor((length, *first.shape[join:]), first.dtype, rows)), names)
 
 
 def collate(recorder: Recorder, original: Any, batch: Any, /, **options: Any) -> Any:

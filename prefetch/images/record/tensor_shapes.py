@@ -12,7 +12,7 @@ from ..ops import convert, erase, geometry
 from ..recorded import Call, RecordedImage, RecordedTensor
 from .recorder import Recorder, frozen
 from .stand_ins import RULES, Deferred, TensorHandle, handle_of
-from .tensor_calls import has_channels, is_plain, mapped, row_size, stack
+from .tensor_calls import has_channels, is_plain, laid_out, mapped, row_size, stack
 from .tensor_rules import (
     Arguments,
     Named,
@@ -57,7 +57,8 @@ def _rows(recorded: RecordedTensor, index: int | slice) -> RecordedTensor:
     rows: list[Any] = [row for place in places for row in recorded.rows[place * each : (place + 1) * each]]
     if not any(isinstance(row, RecordedImage) for row in rows):
         raise TypeError("nothing to record")
-    return recorded._replace(shape=shape, rows=rows)
+    taken = recorded._replace(shape=shape, rows=rows)
+    return laid_out(taken) if count > 1 else taken
 
 
 @rule_for(*torch_functions("unbind"))

@@ -12,7 +12,7 @@ from ..ops import convert
 from ..recorded import Call, RecordedTensor
 from .recorder import Recorder
 from .stand_ins import TensorHandle, deferred
-from .tensor_calls import has_channels, mapped
+from .tensor_calls import has_channels, laid_out, mapped
 from .tensor_rules import (
     change_in_place,
     fresh,
@@ -100,6 +100,8 @@ def _cast(recorder: Recorder, handle: TensorHandle, call: Call) -> Any:
         if name == "to" and not is_cast and recorded.shape[1] == 1:
             return None  # With one channel, torch cannot tell the layouts apart.
         recorded = recorded._replace(channels_last=layout == torch.channels_last)
+    if layout == torch.contiguous_format or name == "clone":
+        recorded = laid_out(recorded, Tensor.contiguous if layout == torch.contiguous_format else Tensor.clone)
     if is_cast:
         return fresh(recorder, handle, recorded, call)
     if name == "clone":
