@@ -78,7 +78,8 @@ def recorded(image, *calls):
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_on_pil_images_is_exact(name, mode, drawn):
     for version, to_tensor in ((v1, v1.ToTensor()), (v2, v2.PILToTensor())):
-        dataset = Images(version.Compose([OPS[name](version), to_tensor]), mode)
+        # The resize starts the recording. Before that, plan() lists a step that skips a sample as on the CPU.
+        dataset = Images(version.Compose([version.Resize((37, 46)), OPS[name](version), to_tensor]), mode)
         plan = assert_matches_unwrapped(lambda dataset=dataset: DataLoader(dataset))
         assert name == "blur" or not plan.on_cpu
     assert name == "blur" or len(drawn) == 12
