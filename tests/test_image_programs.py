@@ -52,6 +52,13 @@ def test_a_computed_copy_has_its_own_strides(root, name, file):
         )
 
 
+@pytest.mark.parametrize("first", ["to_tensor", "pil_to_tensor"])
+def test_a_call_that_returns_its_input_shares_its_shape_too(root, first):
+    for seed in range(6):
+        steps = ((first, 0, False, 0), ("contiguous", 0, True, seed), ("unsqueeze_", 1, False, 0))
+        assert check(Program("plain", "path", steps), root, offload=True)
+
+
 def test_the_programs_reach_every_hook(root, monkeypatch):
     reached = set()
 

@@ -147,6 +147,8 @@ def _computed(tensor: torch.Tensor, operation: str) -> torch.Tensor:
 def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     """The same object, as an ordinary tensor."""
     value = _computed(tensor, operation)
+    if getattr(tensor.__dict__.get(_HANDLE), "has_twin", False):
+        return value  # Two objects cannot both become one, so they go on standing in for it.
     with _turning, private.without_subclass_functions():
         if isinstance(tensor, Deferred):
             private.swap_tensor_impl(tensor, value.detach())

@@ -29,6 +29,7 @@ class _Family(NamedTuple):
 
 class TensorHandle(Handle):
     value: torch.Tensor | None = None
+    has_twin = False  # Whether another stand-in has the very same value, as contiguous() may return its input.
     family: _Family | None = None
     path: tuple[Call, ...] = ()  # From the family's root to this member.
 
@@ -69,6 +70,7 @@ class TensorHandle(Handle):
             with _publishing:  # If two threads race, both go on with the first one's values.
                 if self.value is None:
                     for member, value in zip(members, values):
+                        member.has_twin = sum(other is value for other in values) > 1
                         member.value = value
         return self.value  # type: ignore[return-value]
 
