@@ -100,7 +100,7 @@ class Snapshot:
         self.has_remote_state = False  # In a multiprocessing manager, where we cannot look.
         self._private: list[_Seen] = []
         self._shared: list[_Seen] = []
-        queue, visited = deque(self._roots), set()
+        queue, visited = deque(self._roots), set[int]()
         while queue and len(visited) < _MOST_OBJECTS:
             value = queue.popleft()
             if id(value) not in visited:
@@ -112,7 +112,8 @@ class Snapshot:
 
     def _visit(self, value: Any) -> list[Any]:
         """Notes the value, and returns what it holds."""
-        seen, look = self._private, _parts
+        seen = self._private
+        look: Callable[[Any], list[Any]] = _parts
         if isinstance(value, torch.Tensor):
             is_shared = value.is_cpu and value.layout == torch.strided and value.is_shared()
             seen, look = self._shared if is_shared else seen, _look_at_tensor

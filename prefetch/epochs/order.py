@@ -20,7 +20,9 @@ _SIGNS_OF_SHARDING = ("num_replicas", "num_processes", "world_size", "rank")
 class Order(Protocol):
     """What an epoch policy needs to know about a source."""
 
-    draws_worker_seed: bool  # False if the source's own iter() does that.
+    @property
+    def draws_worker_seed(self) -> bool:
+        """False if the source's own iter() does that."""
 
     def as_torch(self) -> Indices:
         """With the DataLoader's draws, made at the same moments."""
