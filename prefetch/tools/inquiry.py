@@ -93,6 +93,9 @@ def evidence_of(engine: Engine) -> Evidence:
     waited = stream.times.starved if stream.is_async else meter.waited
     stages = {stage: getattr(total, stage) for stage in ("read", "decode", "transform", "dataset", "collate")}
     is_on_gpu = engine.device is not None and engine.device.type == "cuda"
+    in_worker = ""
+    if engine.parts and engine.parts.images.in_worker and offloaded(total.transforms):
+        in_worker = engine.parts.images.warning.rstrip(".") or "no CUDA GPU is in use; with one, they move there"
     stuck = reasons(total.transforms, CPU, HELD)
     return Evidence(
         waiting=min((waited + meter.later_starts) / seconds, 1.0),
@@ -107,7 +110,7 @@ def evidence_of(engine: Engine) -> Evidence:
         batches=meter.batches,
         has_images=bool(total.transforms or total.decoders),
         is_gathered=not engine.source.is_by_sample,
-        cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())),
+        cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())) or in_worker,
         has_seed=options.seed is not None,
         has_cache=options.cache is not None,
         queued=total.queued,
