@@ -194,14 +194,14 @@ def test_only_its_own_gpu_is_touched():
 
 def test_no_workers_and_cpu_transforms_are_not_silent(folder):
     def own(image):
-        return transforms.functional.to_tensor(image.resize((8, 8)))
+        return transforms.functional.to_tensor(image.resize((8, 8))).sort().values
 
     with pytest.warns(UserWarning) as caught:
         list(CudaPrefetcher(DataLoader(ImageFolder(folder, own), 4)))
     messages = sorted(str(warning.message) for warning in caught)
     assert len(messages) == 2
     assert "num_workers=" in messages[0]
-    assert "no torchvision Compose" in messages[1]
+    assert "sort at " in messages[1]
 
 
 class Paced(torch.utils.data.Dataset):

@@ -82,3 +82,8 @@ def test_the_programs_reach_every_hook(root, monkeypatch):
     ]:
         assert check(program, root, offload=True)
     assert {hook.name for hook in ours} == reached
+
+
+def test_a_kept_tv_tensor_keeps_its_class_in_a_later_epoch(root):
+    steps = tuple((name, 0, False, 69) for name in ("ToImage", "keep for later epochs", "clone"))
+    assert check(Program("plain", "real image", steps, "augment"), root, offload=True) is not None

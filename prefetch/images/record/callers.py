@@ -24,7 +24,7 @@ _PILLOW = _folder(PIL)
 _LIBRARIES = (_PILLOW, _folder(torch), _folder(torchvision), _folder(np))
 _INSTALLED = (os.path.dirname(os.path.dirname(_PILLOW)) + os.sep, _folder(os))
 _AS_WRITTEN = {"__array_interface__": "np.array", "__array__": "np.array", "__getstate__": "pickle"}
-_DEEPEST_TRANSFORM = 16  # Frames between a transform's own method and the operation that it calls.
+_DEEPEST_TRANSFORM = 32  # Frames between a transform's own method and the operation that it calls.
 
 
 def _frames() -> Iterator[FrameType]:

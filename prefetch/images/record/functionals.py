@@ -30,7 +30,7 @@ Original = Callable[..., Any]
 
 # For a PIL image these go through NumPy or a tensor, or take several of Pillow's calls. Most lose its metadata.
 _NOT_BY_PILLOW = {
-    *("adjust_hue", "gaussian_blur", "pad", "rgb_to_grayscale", "to_grayscale"),
+    *("adjust_hue", "gaussian_blur", "pad", "permute_channels", "rgb_to_grayscale", "to_grayscale"),
     *("adjust_brightness", "adjust_contrast", "adjust_saturation", "adjust_sharpness"),
 }
 _KEEP_METADATA = {"adjust_saturation", "adjust_sharpness"}

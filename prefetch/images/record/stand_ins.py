@@ -27,6 +27,7 @@ RULES: dict[Any, Rule] = {}
 _HANDLE = "_prefetch_handle"
 _CPU = torch.device("cpu")
 _turning = threading.Lock()
+_turned = [0]  # How many stand-ins have turned real.
 
 _METADATA = {
     *(getattr(torch.Tensor, name) for name in ("dim", "size", "numel", "nelement", "element_size", "__len__")),
@@ -93,9 +94,12 @@ class Deferred(torch.Tensor):
                 return func(*args, **kwargs)
         recorder, rule = state.recorder, RULES.get(func)
         if rule is not None and recorder is not None and args:
+            turned = _turned[0]
             result = rule(recorder, func, args, kwargs)
             if result is not None:
                 return None if func is torch.Tensor.__setitem__ else result
+            if _turned[0] != turned:  # The rule made a kept stand-in real, and its class may have a say in the call.
+                return func(*args, **kwargs)
         return _call_on_pixels(func, args, kwargs, _turned_real)
 
     @classmethod
@@ -154,6 +158,7 @@ def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
             private.swap_tensor_impl(tensor, value.detach())
             tensor.__class__ = _REAL_CLASSES[type(tensor)]
             tensor.__dict__.pop(_HANDLE, None)
+            _turned[0] += 1
     return tensor
 
 
