@@ -47,15 +47,15 @@ class Cache:
 
 @dataclass(frozen=True)
 class Options:
-    device: Any
-    offload: Any
+    device: torch.device | None
+    offload: bool | str
     augment: Any
     batch_transform: Callable[[Any], Any] | None
     dtype: torch.dtype | None
     memory_format: torch.memory_format | None
     depth: int
     seed: int | None
-    cache: Any
+    cache: Cache | None
     on_error: str
     decode: str = "cpu"
 
@@ -74,10 +74,6 @@ class Options:
         steps = self.augment if isinstance(self.augment, (list, tuple)) else [self.augment]
         if self.augment is not None and not all(callable(step) and not isinstance(step, type) for step in steps):
             raise TypeError(f"augment must be a torchvision transform or a list of them, not {self.augment!r}")
-        if self.cache is not None and not isinstance(self.cache, Cache):
-            object.__setattr__(self, "cache", Cache(self.cache))
-        if self.device is not None:
-            object.__setattr__(self, "device", _checked_device(self.device))
         if self.decode == "gpu" and not (self.device.type == "cuda" if self.device else torch.cuda.is_available()):
             raise ValueError('decode="gpu" needs a CUDA device, and none is in use. Leave it out to decode on the CPU.')
         if self.decode == "gpu" and self.offload is False and self.augment is None:
@@ -90,7 +86,7 @@ class Options:
         return device
 
 
-def _checked_device(value: Any) -> torch.device:
+def checked_device(value: Any) -> torch.device:
     try:
         device = torch.device("cuda", value) if type(value) is int else torch.device(value)
     except RuntimeError as error:

@@ -92,7 +92,7 @@ class Engine:
                     "a second iter() has taken over this CudaPrefetcher's epoch: with seed= it runs one iterator at "
                     "a time. For a second pass meanwhile, iterate copy.copy(loader)."
                 )
-                if not self.policy.repeatable:
+                if self.policy.restarts_iterator:
                     return old
                 self._runs.discard(old)
         self._runs.add(run := Run(self))
@@ -106,7 +106,7 @@ class Engine:
             if self._copies is not None:
                 self._copies.after_set_epoch()
             if pipeline is None:
-                self._copies = WorkerCopies(self.source) if keeps and self.policy.repeatable else None
+                self._copies = WorkerCopies(self.source) if keeps and self.policy.follows_edits else None
                 pipeline = self.parts.build(self.source, schedule, keeps_workers=keeps, reads_ahead=self._reads_ahead)
                 self._kept = pipeline if keeps else None
             if self._copies is not None:

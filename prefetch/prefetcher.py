@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import _native
-from ._options import Cache, Options, check_count
+from ._options import Cache, Options, check_count, checked_device
 from .datasets.generated import Generated
 from .datasets.sharded import batches_of
 from .engine import Engine
@@ -70,8 +70,10 @@ class CudaPrefetcher(DataLoader[Any]):
             raise TypeError(f"loader must be a DataLoader or an iterable of batches, not {type(loader).__name__}")
         if rebuild:
             loader = lightning.rebuilt(loader, rebuild)
+        place = None if device is None else checked_device(device)
+        cached = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         options = Options(
-            device, offload, augment, batch_transform, dtype, memory_format, depth, seed, cache, on_error, decode
+            place, offload, augment, batch_transform, dtype, memory_format, depth, seed, cached, on_error, decode
         )
         if not _native.has_ring():
             _native.check_without_ring(options, is_generated=isinstance(getattr(loader, "dataset", loader), Generated))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .readers.base import Source
 from .transport.feed import Closed
@@ -14,6 +15,8 @@ from .transport.stream import Stream
 
 if TYPE_CHECKING:
     from .engine import Engine
+
+Result = TypeVar("Result")
 
 
 class Run:
@@ -59,7 +62,7 @@ class Run:
             return not self._values
         return self._guarded(self._pipeline.is_at_end)
 
-    def _guarded(self, work: Any) -> Any:
+    def _guarded(self, work: Callable[[], Result]) -> Result:
         engine = self._engine
         with engine.lock:
             engine.waiting_in = threading.get_ident()
@@ -77,13 +80,9 @@ class Run:
         batch = self._pop(is_first)
         task, position = batch.task, self._position
         if not task.batches:
-            is_saved_at_end = is_first and position.batch and not position.chosen  # A stream's, on its last batch.
-            position.spent = True
-            if is_saved_at_end and engine.policy.repeatable:
-                position.begin()
+            if engine.policy.finish(is_empty=is_first):
                 return self._take()
             engine.meter.end(arrived)
-            position.begin()
             self.leave()
             raise StopIteration
         position.spent = True

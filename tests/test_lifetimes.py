@@ -48,6 +48,7 @@ def test_wrapping_anew_with_the_same_seed_warns_unless_the_epoch_is_set(is_loade
         warnings.simplefilter("error")
         next(iter(wrapped()))
         list(wrapped())
+        list(CudaPrefetcher(DataLoader(plain.dataset, 22), "cpu", seed=0))  # Validation on the same data.
         told = wrapped()
         told.set_epoch(1)
         list(told)

@@ -11,7 +11,9 @@ from .schedule import Schedule
 
 
 class EpochPolicy(Protocol):
-    repeatable: bool  # As in Epoch.
+    # What a second iter() does while workers are kept: starts the same iterator again, or else refuses the old one.
+    restarts_iterator: bool
+    follows_edits: bool  # Whether workers that are kept must be replaced once the dataset is edited.
     position: Position  # The engine counts what it delivers here.
 
     @property
@@ -25,7 +27,10 @@ class EpochPolicy(Protocol):
         """Before an iterator's first batch: another schedule, if the position was moved after iter()."""
 
     def skip(self, batches: int) -> None:
-        """Make the next iter() leave out its epoch's first batches. Only a repeatable policy can."""
+        """Make the next iter() leave out its epoch's first batches. It needs `seed=`."""
+
+    def finish(self, *, is_empty: bool) -> bool:
+        """The schedule has ended, maybe before any batch. Whether the same iterator goes on to the next epoch."""
 
     def end(self) -> None:
         """The iterator has finished, or was dropped."""

@@ -17,12 +17,13 @@ from .position import Position
 from .samplers import SamplerEpochs, length_of
 from .schedule import Epoch, Indices, Schedule
 
-# By the id of a loader or dataset, the seeds with which a prefetcher has run its epoch 0.
-_first_epochs: dict[int, set[tuple[int, int]]] = {}
+# By the id of a loader or dataset, the setups with which a prefetcher has run its epoch 0.
+_first_epochs: dict[int, set[str]] = {}
 
 
 class Seeded:
-    repeatable = True
+    restarts_iterator = False
+    follows_edits = True
     keeps_workers = True
 
     def __init__(self, loader: Any, seed: int) -> None:
@@ -33,6 +34,7 @@ class Seeded:
         self._opened: tuple[int, int] | None = None
         self._announced: int | None = None  # The epoch that set_epoch gave the dataset for the next iter().
         self._skipped = 0
+        self._setup = ""
         self._is_steered = False  # The user has chosen an epoch or loaded a state.
 
     def open(self, order: Order) -> Schedule:
@@ -42,6 +44,7 @@ class Seeded:
         if self._skipped:
             position.batch, position.chosen, self._skipped = self._skipped, True, 0
         if self._opened is None:
+            self._setup = f"{rank} {self._identity(order)}"
             self._warn_of_a_repeat()
         epoch, start = self._opened = position.epoch, position.batch
         self._samplers.tell(epoch)
@@ -100,12 +103,17 @@ class Seeded:
         return [self._loader, getattr(self._loader, "dataset", self._loader)]
 
     def _warn_of_a_repeat(self) -> None:
-        mark = (self._seed, rank_and_world()[0])
-        if not self._is_steered and any(mark in _first_epochs.get(id(holder), ()) for holder in self._holders()):
+        if not self._is_steered and any(self._setup in _first_epochs.get(id(holder), ()) for holder in self._holders()):
             warn(
                 f"another CudaPrefetcher has already run epoch 0 of this data with seed={self._seed}, and this one "
                 "repeats its order and random draws. Wrap the loader once, before the epoch loop, or call set_epoch."
             )
+
+    def finish(self, *, is_empty: bool) -> bool:
+        # A stream's state cannot know that it was saved on the epoch's last batch.
+        was_saved_at_end = is_empty and self.position.batch > 0 and not self.position.chosen
+        self.position.finish()
+        return was_saved_at_end
 
     def end(self) -> None:
         position = self.position
@@ -115,7 +123,7 @@ class Seeded:
             with contextlib.suppress(TypeError):  # Lists and the like take no weak reference.
                 if id(holder) not in _first_epochs:
                     weakref.finalize(holder, _first_epochs.pop, id(holder), None)
-                _first_epochs.setdefault(id(holder), set()).add((self._seed, rank_and_world()[0]))
+                _first_epochs.setdefault(id(holder), set()).add(self._setup)
 
     def forget_workers(self) -> None:
         return None

@@ -18,7 +18,8 @@ from .schedule import Epoch, Schedule
 
 
 class Unseeded:
-    repeatable = False
+    restarts_iterator = True
+    follows_edits = False
 
     def __init__(self, loader: Any) -> None:
         self.position = Position()
@@ -53,6 +54,10 @@ class Unseeded:
 
     def skip(self, batches: int) -> None:
         raise ValueError("leaving batches out without reading them needs seed=")
+
+    def finish(self, *, is_empty: bool) -> bool:
+        self.position.finish()
+        return False
 
     def end(self) -> None:
         return None

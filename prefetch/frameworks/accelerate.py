@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._options import Options
+from .._options import Options, checked_device
 from ..engine import Engine
 from .adapter import Adapter
 from .own_state import load_own_state, own_state
@@ -31,7 +31,8 @@ class PreparedAdapter(Adapter):
         # We can do a shard's own work. The others are iterated as they are, with no read-ahead.
         self._takes_over = type(loader).__name__ == "DataLoaderShard" and not self._is_stateful
         if options.device is None:
-            options = dataclasses.replace(options, device=getattr(loader, "device", None) or _device_of_state(loader))
+            device = getattr(loader, "device", None) or _device_of_state(loader)
+            options = dataclasses.replace(options, device=device and checked_device(device))
         self.engine = Engine(
             loader.base_dataloader if self._takes_over else loader, options, reads_ahead=self._takes_over
         )

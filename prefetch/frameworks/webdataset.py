@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from .._options import Options
 from ..engine import Engine
 from ..readers.base import is_plain_loader
@@ -50,7 +52,9 @@ class WebLoaderAdapter(Adapter):
     def __init__(self, loader: Any, options: Options) -> None:
         only_regroups = all(map(_only_regroups, loader.pipeline[1:]))
         later: dict[str, Any] = dict.fromkeys(("augment", "batch_transform", "dtype", "memory_format", "seed"))
-        place: dict[str, Any] = {} if only_regroups and options.augment is None else {"device": "cpu", "decode": "cpu"}
+        place: dict[str, Any] = (
+            {} if only_regroups and options.augment is None else {"device": torch.device("cpu"), "decode": "cpu"}
+        )
         self._inner = Engine(loader.pipeline[0], dataclasses.replace(options, **later, **place))
         outer = dataclasses.replace(options, offload=False, cache=None, on_error="raise", decode="cpu")
         stages = _WithEngine(loader, self._inner, gives_new_tensors=only_regroups)

@@ -31,7 +31,7 @@ class ImageLoading:
         may_rest = self._augment is None and setup.cache is None and options.offload is not True
         self._recorder = Recorder(off=setup.no_offload, exact=setup.exact, may_rest=may_rest)
         self._files = self._recorder.files = Files(self._recorder, lazy=setup.records, on_gpu=setup.decodes_on_gpu)
-        if setup.cache is not None:
+        if setup.cache is not None and options.cache is not None:
             self._files.cache = CacheReader(setup.cache, options.cache.max_side)
         self._whole_batches: CachedBatches | None = None
 

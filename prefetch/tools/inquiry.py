@@ -9,6 +9,7 @@ import torch
 
 from .. import _machine
 from .._native import has_ring
+from .._options import Cache
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..engine import Engine
@@ -44,7 +45,9 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
     is_off = setup.no_offload
     offload = False if is_off else "auto" if setup.exact else True
     changes: dict[str, Any] = {"offload": offload, "batch_transform": None, "seed": None, "cache": None}
-    trial = Engine(small, dataclasses.replace(engine.options, device="cpu", decode="cpu", **changes), is_quiet=True)
+    trial = Engine(
+        small, dataclasses.replace(engine.options, device=torch.device("cpu"), decode="cpu", **changes), is_quiet=True
+    )
     try:
         with OwnDraws(0, once=True):
             list(trial.start())
@@ -121,7 +124,7 @@ def evidence_of(engine: Engine) -> Evidence:
 
 def _can_cache(engine: Engine) -> bool:
     try:
-        source_of(engine.loader, dataclasses.replace(engine.options, cache="host")).check()
+        source_of(engine.loader, dataclasses.replace(engine.options, cache=Cache("host"))).check()
     except ValueError:
         return False
     return has_ring() and not why_cache_is_empty(engine.source, engine.meter.total)

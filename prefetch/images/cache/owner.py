@@ -26,6 +26,7 @@ def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> 
 class ImageCache:
     def __init__(self, dataset: Any, setup: ImageSetup) -> None:
         cache, device = setup.options.cache, setup.device
+        assert cache is not None
         # Pixels on the device are of no use to a transform that runs on the CPU.
         self.on_host = cache.where == "host" or setup.in_worker or not setup.records
         if self.on_host:
