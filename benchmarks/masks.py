@@ -24,6 +24,8 @@ from torchvision.transforms import v2
 from prefetch import CudaPrefetcher
 
 BATCH, BATCHES, ROUNDS = (2, 1, 1) if TINY else (8, 8, 3)
+# On a GPU the worker also makes a few images of batches 1, 9 and 65 the stock way, once, for the self-check.
+WARM_UP = 3 if TINY else 9
 OBJECTS = 7  # COCO's mean.
 
 
@@ -101,7 +103,7 @@ def loaders(root: Path) -> dict[str, DataLoader]:
 def _seconds_an_image(loader: Any) -> float:
     torch.manual_seed(0)
     batches = iter(loader)
-    for _ in range(3):
+    for _ in range(WARM_UP):
         next(batches)
     started = settled_cpu_seconds(own=False)
     for _ in range(BATCHES):

@@ -323,6 +323,11 @@ def test_compare_tells_when_batches_differ(make, matches, words):
     assert (found.matches, words in str(found)) == (matches, True)
 
 
+def test_compare_times_a_short_epoch_whole():
+    found = compare(DataLoader(Costly(sleep=0.1, size=2), num_workers=2), device="cpu")
+    assert min(found.stock_seconds, found.wrapped_seconds) >= 0.05
+
+
 def test_compare_refuses_what_it_cannot_run_twice():
     with pytest.raises(TypeError, match="plain DataLoader"):
         compare(iter([1, 2]))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from .._options import check_count
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
-from ..epochs.samplers import rehearsal_of, samplers_in
+from ..epochs.samplers import length_of, rehearsal_of, samplers_in
 from ..images.batch import image_places
 from ..prefetcher import CudaPrefetcher
 from ..readers.base import is_plain_loader
@@ -39,7 +39,8 @@ class Comparison:
         matches: The batches are identical, or their images are within the documented bounds and the rest identical.
         largest_difference: Between any two values, in the batches' own units.
         mismatch: What differed first, or "".
-        stock_seconds, wrapped_seconds: For one batch on the device, once an epoch is under way.
+        stock_seconds, wrapped_seconds: For one batch on the device, once an epoch is under way. If the epoch
+            is shorter than twice the workers' queues, its start is counted too.
     """
 
     matches: bool
@@ -167,9 +168,13 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
                 tensor.to(wrapped.device, non_blocking=True)
 
         with OwnDraws(0, generators, once=True):
-            seconds = [
-                time_batches(side, move, batches, queued_batches(loader))[1] for side in (_twin(loader), wrapped)
-            ]
+            queued = queued_batches(loader)
+            times = [time_batches(side, move, max(batches, queued), queued) for side in (_twin(loader), wrapped)]
+        # The workers make all of a short epoch at once, so only its whole time means anything.
+        length = count if count < batches else length_of(loader)
+        seconds = [
+            (first + each * (length - 1)) / length if length and length < 2 * queued else each for first, each in times
+        ]
         result = Comparison(not mismatch, largest, mismatch, count, seconds[0], seconds[1], wrapped.plan(), left_out)
     print(result)
     return result
