@@ -47,6 +47,7 @@ class Engine:
     parts: Assembly | None = None
 
     def __init__(self, loader: Any, options: Options, *, reads_ahead: bool = True, is_quiet: bool = False) -> None:
+        self._pid = os.getpid()
         self.loader = loader
         self.options = options
         self.source = source_of(loader, options)
@@ -171,11 +172,16 @@ class Engine:
                 self.source = type(self.source)(self.loader, self.options)  # The old one may hold cached rows.
 
     def __del__(self) -> None:
-        if self.parts is not None:
+        if self.parts is None:
+            return
+        if self._pid == os.getpid():
             self.parts.close()
+        else:  # A forked child collected it before _after_fork got to it.
+            _inherited.append(self.parts)
 
     def _forget_parent(self) -> None:
         _inherited.append(self.parts)
+        self._pid = os.getpid()
         self.parts = self._kept = self._copies = self.waiting_in = None
         self.lock, self._closing = threading.RLock(), threading.Event()
         self.policy.forget_workers()

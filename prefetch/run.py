@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ class Run:
     """One epoch. Dropping it, as `break` does, ends the epoch."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._pid = engine, os.getpid()
         self._position = engine.policy.position
         self._pipeline: Pipeline | None = None
         self._refusal = ""  # Why next() raises, once there is no pipeline. Without one it stops.
@@ -139,6 +140,6 @@ class Run:
             self._engine.release(pipeline, goes_on=self._position.spent and not refusal)
 
     def __del__(self) -> None:
-        if self._pipeline is not None:
+        if self._pipeline is not None and self._pid == os.getpid():  # In a forked child, the epoch is the parent's.
             with self._engine.lock:
                 self.leave()
