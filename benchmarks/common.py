@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from PIL import Image
 from synthetic import write_photos
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -24,6 +25,7 @@ from torchvision.datasets import ImageFolder
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TINY = "--tiny" in sys.argv  # Only to see that everything runs.
 BATCH, SIDE = (4, 32) if TINY else (256, 224)
+CAMERA = (400, 300) if TINY else (4000, 3000)
 HAS_GPU = torch.cuda.is_available()
 IS_SIMULATED = HAS_GPU and torch.cuda.get_device_name() == "simulated GPU"
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -91,6 +93,11 @@ def standard() -> transforms.Compose:
     return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
+def validation() -> transforms.Compose:
+    steps = [transforms.Resize(SIDE * 8 // 7), transforms.CenterCrop(SIDE)]
+    return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
+
+
 def heavy(version: Any = transforms, to_tensor: Any = None) -> Any:
     steps = [version.RandomResizedCrop(SIDE), version.ColorJitter(0.4, 0.4, 0.4, 0.1), version.TrivialAugmentWide()]
     return version.Compose(
@@ -103,6 +110,19 @@ def photos(root: Path, transform: Any, count: int = 1600 * BATCH) -> ImageFolder
     dataset = ImageFolder(root, transform)
     dataset.samples = list(itertools.islice(itertools.cycle(dataset.samples), count))
     return dataset
+
+
+def write_mosaics(source: Path, root: Path, count: int) -> Path:
+    """An ImageFolder of 12-megapixel photos. Each is made of small ones, since an enlargement has too little detail."""
+    tiles = iter(photos(source, None))
+    (root / "camera").mkdir()
+    for number in range(count):
+        mosaic = Image.new("RGB", CAMERA)
+        for left in range(0, CAMERA[0], 500):
+            for top in range(0, CAMERA[1], 375):
+                mosaic.paste(next(tiles)[0].resize((500, 375)), (left, top))
+        mosaic.save(root / "camera" / f"{number}.jpg", quality=92)
+    return root
 
 
 @contextlib.contextmanager

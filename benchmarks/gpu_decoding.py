@@ -1,6 +1,6 @@
 """decode="gpu": what it leaves for a worker, whether its pixels are Pillow's, and how fast its kernels are.
 
-With no GPU, `pixels` and `mutants` run the kernels in Triton's interpreter, which takes about ten minutes.
+With no GPU, `pixels` and `mutants` run the compiled kernels on the simulated one.
 """
 
 # ruff: noqa: E402
@@ -10,11 +10,9 @@ import argparse
 import collections
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -23,15 +21,11 @@ import torch
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))
 
-import simulated_gpu
-
-if not torch.cuda.is_available():
-    simulated_gpu.prepare()
-
 import numpy as np
+import simulated_gpu
 from common import BATCH, HAS_GPU, needs_gpu, photos, run, settled_cpu_seconds, standard
 from jpegs import random_window
-from scan_batches import Batch, decode_mutants, quick_interpreter
+from scan_batches import Batch, decode_mutants
 from stubbed_cuda import stubbed
 from torch.utils.data import DataLoader
 from torchvision.transforms import RandomResizedCrop
@@ -95,18 +89,6 @@ def worker(arguments: argparse.Namespace) -> None:
         )
 
 
-def groups_of(files: list[bytes], windows: list[Window]) -> Iterator[list[tuple[bytes, Window]]]:
-    """About one of the interpreter's programs each. Files of a like quality settle in a like number of rounds."""
-    group: list[tuple[bytes, Window]] = []
-    for file, window in sorted(zip(files, windows), key=lambda pair: len(pair[0]) / (pair[1].bottom * pair[1].right)):
-        if group and sum(len(each) for each, _ in group) + len(file) > 8_000_000:
-            yield group
-            group = []
-        group.append((file, window))
-    if group:
-        yield group
-
-
 def pixels(arguments: argparse.Namespace) -> None:
     """Every image whole, from the kernels alone. Small ones also in a random window."""
     files, windows, total = plain_jpegs(arguments.data)
@@ -117,10 +99,10 @@ def pixels(arguments: argparse.Namespace) -> None:
             files.append(file)
             windows.append(random_window(window.bottom, window.right, draws))
     flags, wrong, declined = [], 0, 0
-    for group in groups_of(files, windows):
-        batch = Batch(*zip(*group))
+    for first in range(0, len(files), 50):
+        batch = Batch(files[first : first + 50], windows[first : first + 50])
         declined += batch.placed.count(None)
-        with a_gpu(), quick_interpreter():
+        with a_gpu():
             flags += batch.run_kernels()
             wrong += len(batch.wrong())
         print(f"{len(flags)} so far, {wrong} wrong, {len(flags) - flags.count(0)} flagged", file=sys.stderr)
@@ -137,7 +119,7 @@ def mutants(_: argparse.Namespace) -> None:
 
 def compiling(_: argparse.Namespace) -> None:
     command = [sys.executable, str(TESTS / "scan_compile.py"), *TARGETS]
-    output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
+    output = subprocess.check_output(command, text=True)
     found = collections.defaultdict(list)
     for line in map(json.loads, output.splitlines()):
         usage = f" {line['registers']} registers, {line['spilled_bytes']} spilled" if "registers" in line else ""

@@ -17,9 +17,6 @@ import torch
 from common import (
     BATCH,
     CORES,
-    MEAN,
-    SIDE,
-    STD,
     TINY,
     heavy,
     on_cores,
@@ -28,21 +25,15 @@ from common import (
     run,
     settled_cpu_seconds,
     standard,
+    validation,
+    write_mosaics,
 )
-from PIL import Image
 from torch.utils.data import DataLoader, Subset
-from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher
 
 ROUNDS = 1 if TINY else 3
-CAMERA = (400, 300) if TINY else (4000, 3000)
-
-
-def validation() -> transforms.Compose:
-    steps = [transforms.Resize(SIDE * 8 // 7), transforms.CenterCrop(SIDE)]
-    return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
 
 RECIPES = {"standard": standard, "validation": validation, "heavy": heavy}
@@ -93,17 +84,10 @@ def recipes(arguments: argparse.Namespace) -> None:
 
 
 def large(arguments: argparse.Namespace) -> None:
-    """12-megapixel photos. Each is a mosaic of the small ones, since an enlargement would have too little detail."""
-    tiles, size = iter(photos(arguments.data, None)), 2 if TINY else 8
+    """12-megapixel mosaics of the photos."""
+    size = 2 if TINY else 8
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "camera").mkdir()
-        for number in range(4):
-            mosaic = Image.new("RGB", CAMERA)
-            for left in range(0, CAMERA[0], 500):
-                for top in range(0, CAMERA[1], 375):
-                    mosaic.paste(next(tiles)[0].resize((500, 375)), (left, top))
-            mosaic.save(Path(scratch, "camera", f"{number}.jpg"), quality=92)
-        dataset = photos(Path(scratch), standard())
+        dataset = photos(write_mosaics(arguments.data, Path(scratch), 4), standard())
 
         def batches(wrap: Callable[[DataLoader], object]) -> peers.Batches:
             yield from wrap(peers.data_loader(dataset, 1, size))

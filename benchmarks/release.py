@@ -106,7 +106,7 @@ def compare(names: list[str], against: Path, root: Path) -> None:
     command = [sys.executable, __file__, "--serve", "--data", str(root)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     sides = [
-        subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(checkout), "TRITON_INTERPRET": "0"}, **pipes)
+        subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(checkout)}, **pipes)
         for checkout in (Path(__file__).resolve().parent.parent, against)
     ]
 

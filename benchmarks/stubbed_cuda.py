@@ -26,7 +26,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 class _StreamOrEvent:
-    cuda_stream, device = 0, _GPU
+    cuda_stream, stream_id, device = 0, 0, _GPU
     __init__ = __enter__ = __exit__ = record = wait_event = wait_stream = synchronize = _nothing
 
     def query(self) -> bool:
@@ -87,6 +87,7 @@ def stubbed() -> Iterator[None]:
         "current_device": lambda: 0,
         "current_stream": lambda device=None: stream,
         "set_stream": _nothing,
+        "is_current_stream_capturing": lambda: False,
         "get_device_name": lambda device=None: "stubbed GPU",
         "default_generators": (torch.Generator(),),
     }

@@ -61,7 +61,7 @@ View view_of(PyObject* tuple) {
   parse(tuple, "OOipi(ddd)p", &rows, &columns, &filter, &down_first, &padding, &red, &green, &blue, &transposed);
   return {axis_of(rows),
           axis_of(columns),
-          member(filter, Filter::kHamming),
+          member(filter, Filter::kBicubicTorch),
           down_first != 0,
           member(padding, Padding::kValue),
           colour_of(red, green, blue),

@@ -14,6 +14,8 @@
 namespace prefetch::scan {
 
 constexpr uint32_t kLaneBytes = 128;
+// An MCU of one colour takes fewer bits than this, and eight of them fill whole bytes.
+constexpr uint32_t kLongestPeriod = 80;
 // The kernels count a scan's bits and blocks in 32 bits.
 constexpr size_t kMostScanBytes = size_t{64} << 20;
 // A lane's last symbol may pass the end by 30 bits, and the lane holds the word after that.
@@ -56,6 +58,18 @@ class Scan {
   uint32_t blocks() const { return header_.mcu_rows * header_.mcu_columns * header_.blocks_per_mcu; }
   const Header& header() const { return header_; }
 
+  // Whether some interval repeats a few bytes again and again, through more than this many lanes.
+  bool repeats_for(uint32_t lanes) const {
+    size_t length = size_t{std::max(lanes, 2u)} * kLaneBytes;
+    return std::any_of(intervals_.begin(), intervals_.end(), [&](const Interval& interval) {
+      // Any run that long covers one of these places, and has half of its length left after it.
+      for (size_t at = 0; at + length / 2 <= interval.stuffed.size(); at += length / 2) {
+        if (run_around(interval.stuffed, at) > length) return true;
+      }
+      return false;
+    });
+  }
+
   // Writes size() bytes.
   void write(uint32_t* out) const {
     memcpy(out, &header_, sizeof(Header));
@@ -88,6 +102,17 @@ class Scan {
   static uint32_t words_of(size_t bytes) { return static_cast<uint32_t>((bytes + 3) / 4); }
   static uint32_t lanes_of(const Interval& interval) {
     return std::max(1u, (interval.size + kLaneBytes - 1) / kLaneBytes);
+  }
+
+  // The length of the repeating stretch that holds the lane's worth of bytes from `at`, or 0.
+  static size_t run_around(Bytes bytes, size_t at) {
+    Bytes lane = bytes.substr(at, kLaneBytes);
+    size_t period = lane.substr(1).find(lane.substr(0, kLaneBytes - kLongestPeriod));
+    if (period++ == Bytes::npos) return 0;
+    size_t first = at, end = at + period;
+    while (first > 0 && bytes[first - 1] == bytes[first - 1 + period]) --first;
+    while (end < bytes.size() && bytes[end] == bytes[end - period]) ++end;
+    return end - first;
   }
 
   // It stays within both buffers even if another thread has changed the file since read().

@@ -45,6 +45,7 @@ PYBIND11_MODULE(_scan, module) {
       .def_property_readonly("size", [](const HeldScan& held) { return held.scan.size(); })
       .def_property_readonly("lanes", [](const HeldScan& held) { return held.scan.lanes(); })
       .def_property_readonly("blocks", [](const HeldScan& held) { return held.scan.blocks(); })
+      .def("repeats_for", [](const HeldScan& held, uint32_t lanes) { return held.scan.repeats_for(lanes); })
       .def("write", &write_scan);
   module.def("read", &read_scan);
 }

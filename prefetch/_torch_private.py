@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +35,34 @@ def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
 def current_stream_handle(device_index: int) -> int:
     """Ten times quicker than torch.cuda.current_stream()."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_external(stream: torch.cuda.Stream) -> bool:
+    """Whether another library owns it. torch then uses its address as its id."""
+    return stream.stream_id == stream.cuda_stream != 0
+
+
+def after_each_stream_switch(action: Callable[[], None]) -> None:
+    """For good, and for all of Python's ways to make a stream current, but `with` on a plain torch.Stream."""
+
+    def wrap(owner: Any, name: str) -> None:
+        switch = getattr(owner, name)
+        if getattr(switch, "action", None) is action:
+            return
+
+        @torch.compiler.disable
+        @functools.wraps(switch)
+        def switch_and_act(*args: Any, **kwargs: Any) -> Any:
+            result = switch(*args, **kwargs)
+            action()
+            return result
+
+        switch_and_act.action = action
+        setattr(owner, name, switch_and_act)
+
+    wrap(torch._C, "_cuda_setStream")
+    wrap(torch._C, "_accelerator_setStream")
+    wrap(torch.cuda.Stream, "__enter__")
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:

@@ -78,6 +78,7 @@ class Run:
 
     def _take(self) -> list[Any]:
         engine, arrived, is_first = self._engine, time.perf_counter(), not self._taken
+        vars(self).pop("_on_device", None)
         batch = self._pop(is_first)
         task, position = batch.task, self._position
         if not task.batches:
@@ -103,9 +104,11 @@ class Run:
             assert engine.parts is not None
             engine.checks.after_batch(self._source, batch, engine.meter, engine.parts.images)
         position.batch = task.number
+        if self._stream.is_async or task.batches > 1:  # side_stream.py says why it is held.
+            self._on_device = batch.done, batch.tensors
         if task.batches == 1:
             return [value]
-        self._values, self._on_device = [*self._source.split(value)][::-1], (batch.done, batch.tensors)
+        self._values = [*self._source.split(value)][::-1]
         return self._values
 
     def _pop(self, is_first: bool) -> Batch:

@@ -1,18 +1,20 @@
+import os
+
+# Tests run side by side, and torch's threads would spin while they wait for a core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import simulated_gpu
 import torch
+from helpers import write_folder
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     simulated_gpu.prepare()
+HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_configure(config):
-    for marker in (
-        "interpreted: on the simulated GPU, the image kernels run in Triton's interpreter",
-        "real_gpu(reason): needs what the simulated GPU lacks, and is skipped there",
-    ):
-        config.addinivalue_line("markers", marker)
+    config.addinivalue_line("markers", "real_gpu(reason): needs what the simulated GPU lacks, and is skipped there")
     # The slow way gives the same pixels, so a test would pass even if every kernel raised.
     config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*Triton cannot run")
 
@@ -31,7 +33,7 @@ def _simulate_for_cuda_tests(request):
     if HAS_GPU or not request.node.get_closest_marker("cuda"):
         yield
         return
-    with simulated_gpu.running(interprets=bool(request.node.get_closest_marker("interpreted"))):
+    with simulated_gpu.running():
         yield
 
 
@@ -51,6 +53,4 @@ def device(request):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """An ImageFolder of 24 small JPEGs."""
-    from helpers import write_folder  # It imports torchvision, and so Triton.
-
     return write_folder(tmp_path_factory.mktemp("images"))

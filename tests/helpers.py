@@ -1,8 +1,10 @@
 """Images, datasets and the oracle that the tests share: the unwrapped loader."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -76,6 +78,41 @@ def seed_all(seed=0):
 
 def generator_states():
     return torch.rand(1).item(), random.random(), np.random.rand()
+
+
+class Bound(NamedTuple):
+    """How far each image may be from the stock one, as docs/images.md has it. With no arguments, not at all."""
+
+    levels: float = 0
+    level: float | None = None  # One of the 256, in the image's values. By default that of uint8, or of ToTensor.
+    in_floats: bool = False  # Adds 2 / 255 of the stock image's own range, and its dtype's rounding.
+    outliers: bool = False  # Lets 0.5% of its pixels, rounded up, be farther.
+
+    def problem(self, got, want):
+        """What is wrong with the worst image, or "". An image is the last three dimensions."""
+        got = got.cpu().as_subclass(torch.Tensor)
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            return f"{got.shape} {got.dtype} for {want.shape} {want.dtype}"
+        level = (1 / 255 if want.is_floating_point() else 1) if self.level is None else self.level
+        rounding = torch.finfo(want.dtype).eps if want.is_floating_point() and (self.levels or self.in_floats) else 0
+        shape = (-1, *(1, 1, *want.shape)[-3:])
+        pairs = zip(*(side.as_subclass(torch.Tensor).double().nan_to_num().reshape(shape) for side in (got, want)))
+        for number, (ours, theirs) in enumerate(pairs if want.numel() else ()):
+            allowed = self.levels * level + 2 * rounding * theirs.abs().max()
+            if self.in_floats:  # The second part is float32's own rounding, for an image that is all but flat.
+                allowed += 2 / 255 * (theirs.max() - theirs.min()) + level / 100
+            apart = (ours - theirs).abs().amax(0)
+            beyond = int((apart > allowed).sum())
+            if beyond > self.outliers * math.ceil(0.005 * apart.numel()):
+                return f"image {number} has {beyond} pixels that are over {allowed:.3g} off, up to {apart.max():.3g}"
+        return ""
+
+
+def photo(height, width, seed=0):
+    """Like `picture`, but quick to make at a camera's size, and as quick to compress as a real one."""
+    tile = np.asarray(picture(min(height, 251), min(width, 241), seed))
+    shade = np.asarray(picture(8, 9, seed + 1).resize((width, height), Image.Resampling.BILINEAR))
+    return Image.fromarray(np.tile(tile // 2, (height // 251 + 1, width // 241 + 1, 1))[:height, :width] + shade // 2)
 
 
 def assert_same(got, want, device=None, levels=0.0):

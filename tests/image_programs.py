@@ -18,7 +18,6 @@ import numpy as np
 import torch
 import torchvision
 from helpers import MEAN, STD, assert_same, epochs_of, generator_states, picture
-from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms as v1
@@ -34,17 +33,33 @@ from prefetch import CudaPrefetcher
 SAMPLES, HEIGHT, WIDTH = 4, 14, 18
 
 
-def write_files(root):
-    """Upright, grey, turned by its EXIF tag, and not a JPEG."""
-    root = pathlib.Path(root)
+def _save(image, path, kind):
     turned = Image.Exif()
     turned[0x0112] = 6
-    for index in range(SAMPLES):
-        image = picture(HEIGHT, WIDTH, index)
-        image.save(root / f"plain{index}", "JPEG", subsampling=index % 3, dpi=(50, 60))
-        image.convert("L").save(root / f"grey{index}", "JPEG")
-        image.save(root / f"turned{index}", "JPEG", exif=turned)
-        image.save(root / f"png{index}", "PNG")
+    mode, form, options = {
+        "plain": ("RGB", "JPEG", {"subsampling": image.width % 3, "dpi": (50, 60)}),
+        "grey": ("L", "JPEG", {}),
+        "turned": ("RGB", "JPEG", {"exif": turned}),
+        "restarts": ("RGB", "JPEG", {"restart_marker_blocks": 3, "quality": 92}),
+        "progressive": ("RGB", "JPEG", {"progressive": True}),
+        "png": ("RGB", "PNG", {"compress_level": 1}),
+        "grey png": ("L", "PNG", {"compress_level": 1}),
+        "palette": ("P", "PNG", {"compress_level": 1}),
+        "webp": ("RGB", "WEBP", {"method": 0}),
+        "bmp": ("RGB", "BMP", {}),
+    }[kind]
+    image.convert(mode).save(path, form, **options)
+
+
+FILES = ("plain", "grey", "turned", "restarts", "progressive", "png", "grey png", "palette", "webp", "bmp")
+
+
+def write_files(root, kinds=FILES, images=None):
+    """A file of each kind for each sample, and the plain ones in any case."""
+    root = pathlib.Path(root)
+    for index, image in enumerate(images or [picture(HEIGHT, WIDTH, index) for index in range(SAMPLES)]):
+        for kind in {*kinds, "plain"}:
+            _save(image, root / f"{kind}{index}", kind)
     return root
 
 
@@ -254,6 +269,8 @@ TENSOR_STEPS = {
     "Normalize in place": lambda x, draws: v1.Compose([v1.Normalize([0.5], [0.2], inplace=True)])(x),
     "RandomErasing": _composed(lambda t, draws: t.RandomErasing(0.9, value="random", inplace=draws.random() < 0.5)),
     "ToPILImage": lambda x, draws: to_pil_image(x),
+    "resize bytes": lambda x, draws: F2.resize(x.byte(), _size(draws), draws.choice([0, 2, 3])),
+    "recolour bytes": lambda x, draws: _version(draws).ColorJitter(0.4, 0, 0.4, 0.2)(x.byte()),
     "changed arguments": _with_changed_arguments,
 }
 TENSOR_READS = {
@@ -333,28 +350,31 @@ class Program:
     collate: str = "stack"
 
 
-def programs(names=None, openers=tuple(OPENERS)):
+def program(draws):
     common = ["to_tensor", "pil_to_tensor", "resize to a tensor", "resize to floats", "ToImage", *_OF_THE_DATASET]
-    name = st.sampled_from(names or [*STEPS, *common, *common, *common[:-1]])
-    step = st.tuples(name, st.integers(0, 2), st.booleans(), st.integers(0, 99))
-    files = st.sampled_from(["plain", "plain", "grey", "turned", "png"])
-    steps = st.lists(step, min_size=3, max_size=10).map(tuple)
-    return st.builds(Program, files, st.sampled_from(openers), steps, st.sampled_from(list(COLLATES)))
+    names = draws.choices([*STEPS, *common, *common, *common[:-1]], k=draws.randint(3, 10))
+    steps = tuple((name, draws.randrange(3), draws.random() < 0.5, draws.randrange(100)) for name in names)
+    file, opener = draws.choice([*FILES, *FILES[:1] * 4]), draws.choice(list(OPENERS))
+    if file not in FILES[:5] and opener == "decode_jpeg":
+        opener = "read_image"
+    if file == "bmp" and opener in ("read_image", "decode_image"):
+        opener = "path"
+    return Program(file, opener, steps, draws.choice(list(COLLATES)))
 
 
 _CLASS_NAMES = {kind: kind.__name__ for kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)}
 _WITNESS = v1.Compose([v1.RandomResizedCrop(4), v1.ToTensor()])
 
 
-def _described(value):
+def _described(value, with_info):
     if isinstance(value, Image.Image):
-        return f"{type(value).__name__} {value.mode} {value.size} {sorted(value.info.items(), key=str)}"
+        return f"{type(value).__name__} {value.mode} {value.size} {with_info and sorted(value.info.items(), key=str)}"
     return f"{_CLASS_NAMES.get(type(value))} {value.dtype} {tuple(value.shape)}"
 
 
 class Programmed(Dataset):
-    def __init__(self, program, root, witness=True):
-        self.program, self.root, self.witness = program, root, witness
+    def __init__(self, program, root, witness=True, with_info=True):
+        self.program, self.root, self.witness, self.with_info = program, root, witness, with_info
         self.kept = {}
 
     def __len__(self):
@@ -362,7 +382,7 @@ class Programmed(Dataset):
 
     def __getitem__(self, index):
         program, log = self.program, []
-        opener = "read_image" if (program.file, program.opener) == ("png", "decode_jpeg") else program.opener
+        opener = program.opener
         live = [OPENERS[opener](self.root / f"{program.file}{index}")]
         for number, (name, which, stays, seed) in enumerate(program.steps):
             takes = STEPS[name].takes if name in STEPS else object
@@ -376,7 +396,7 @@ class Programmed(Dataset):
                 log.append(f"{name} raised {type(error).__name__}")
                 continue
             if result is not None:
-                log.append(f"{name}: {_described(result)}")
+                log.append(f"{name}: {_described(result, self.with_info)}")
                 live.append(result)
                 if not stays:
                     del live[at]
@@ -403,16 +423,16 @@ class Programmed(Dataset):
         return STEPS[name].run(value, draws)
 
 
-def loader_of(program, root, witness=True):
+def loader_of(program, root, witness=True, with_info=True, **settings):
     def collate(samples):
         tensors, logs, witnesses = zip(*samples)
         columns = [COLLATES[program.collate](list(column)) for column in zip(*tensors)]
         return columns, list(logs), default_collate(witnesses)
 
-    return DataLoader(Programmed(program, root, witness), 2, collate_fn=collate)
+    return DataLoader(Programmed(program, root, witness, with_info), 2, collate_fn=collate, **settings)
 
 
-def _copies(loader):
+def copies(loader):
     """With no workers, a batch may hold tensors that the dataset keeps and changes later."""
 
     def copied(value):
@@ -428,11 +448,11 @@ def check(program, root, device="cpu", *, witness=True, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            want, want_states = epochs_of(_copies(loader_of(program, root, witness)), 2), generator_states()
+            want, want_states = epochs_of(copies(loader_of(program, root, witness)), 2), generator_states()
         except (RuntimeError, TypeError, ValueError, NotImplementedError):
             return None  # Its collate function cannot take what its steps make.
         with CudaPrefetcher(loader_of(program, root, witness), device, **options) as prefetcher:
-            got = epochs_of(_copies(prefetcher), 2)
+            got = epochs_of(copies(prefetcher), 2)
             assert generator_states() == want_states
             plan = prefetcher.plan()
     assert [batch[1] for epoch in got for batch in epoch] == [batch[1] for epoch in want for batch in epoch]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from helpers import MEAN, STD, epochs_of, generator_states, picture
+from helpers import MEAN, STD, Bound, epochs_of, generator_states, picture
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import tv_tensors
@@ -18,8 +18,6 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
-from prefetch.images.backends import choice
-from prefetch.images.backends.reference import ReferenceBackend
 
 PALETTES = {
     torch.uint8: [0, 1, 7, 254],
@@ -116,7 +114,7 @@ def padding(way):
 
 class Program(NamedTuple):
     loader: DataLoader
-    levels: float | None  # How far the pixels may be off, if that is bounded.
+    bound: Bound  # For the images.
     warps: bool
     fill: int
 
@@ -152,21 +150,22 @@ def program(seed):
     ]
     colours = [v2.RandomPhotometricDistort(), v2.ColorJitter(0.3, 0.3), v2.RandomChannelPermutation()]
     steps = draws.sample(moves + resizes + warps + colours, draws.randint(1, 4))
-    inexact = 0 if form == "PIL" else sum(step not in moves for step in steps)
-    levels = None if inexact > 1 or (inexact and colours[0] in steps) else 2 * inexact * (1 + (colours[1] in steps))
+    if form != "PIL":  # Only a warp is inexact on these, and its bound is known where no step stretches it.
+        steps = [step for step in steps if step not in warps] + [step for step in steps if step in warps][:1]
+    bound = Bound(2 * (form != "PIL" and steps[-1] in warps))
     ending = [v2.ToImage()] if form == "PIL" else []
     if draws.random() < 0.7:
         dtypes = {tv_tensors.Mask: draws.choice([None, torch.int64]), "others": None}
         dtypes |= dict.fromkeys((tv_tensors.Image, tv_tensors.Video), torch.float32)
         ending += [v2.ToDtype(dtypes, scale=True), v2.Normalize(MEAN, STD)]
-        levels = levels and levels / 255 / min(STD)
+        bound = bound._replace(level=1 / 255 / min(STD))
     ending += [v2.ToPureTensor()] * (draws.random() < 0.5)
     collates = [as_lists] + [padding(way) for way in (by_copy, by_assignment, by_pad) if form != "clip"]
     collate = draws.choice(collates + [default_collate] * 2 * (not detects and "keypoints" not in parts))
     if collate is default_collate:
         steps.append(v2.RandomCrop(28, pad_if_needed=True, fill=fills))
     loader = DataLoader(Scenes(v2.Compose(steps + ending), parts, dtype, form), 3, collate_fn=collate)
-    return Program(loader, levels, any(step in warps for step in steps), fill)
+    return Program(loader, bound, any(step in warps for step in steps), fill)
 
 
 def _problem(got, want, made):
@@ -183,12 +182,10 @@ def _problem(got, want, made):
         return "boxes, keypoints or labels differ"
     allowed = {*PALETTES[made.loader.dataset.dtype], made.fill, 0, 255, -1}
     if set(want.unique().tolist()) <= allowed:
-        is_at_ties = made.warps and (got != want).float().mean() < 0.01 and set(got.unique().tolist()) <= allowed
-        return "" if is_at_ties else "a mask differs"
-    off = (got.double() - want.double()).abs()
-    if made.levels is None:
-        return "" if off.mean() < 0.02 * (want.max().item() - want.min().item()) else "an image is far off"
-    return "" if off.max() <= made.levels * 1.001 else f"an image is {off.max()} off, past {made.levels}"
+        if not set(got.unique().tolist()) <= allowed:
+            return "a mask has a new value"
+        return Bound(outliers=made.warps).problem(got[..., None, :, :], want[..., None, :, :])
+    return made.bound.problem(got, want)
 
 
 def outcome(seed, device):
@@ -206,7 +203,7 @@ def outcome(seed, device):
     (got, got_layout), (want, want_layout) = tree_flatten(got), tree_flatten(want)
     if got_layout != want_layout:
         problems.append("another structure")
-    made = made._replace(levels=0, warps=False) if device == "cpu" else made
+    made = made._replace(bound=Bound(), warps=False) if device == "cpu" else made
     problems += filter(None, (_problem(*pair, made) for pair in zip(got, want)))
     dataset = made.loader.dataset
     return (problems and f"seed {seed}: {problems}, {dataset.form} {dataset.dtype} {dataset.transform}") or "", plan
@@ -215,8 +212,6 @@ def outcome(seed, device):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     faults, held, ran = 0, {}, 0
-    if sys.argv[2:] == ["references"]:  # Much quicker than the simulated GPU's interpreter.
-        choice.backend_for = lambda device: ReferenceBackend()
     for seed in range(int(sys.argv[1])):
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
             fault, plan = outcome(seed, device)

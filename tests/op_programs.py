@@ -1,21 +1,22 @@
 """Random runs of Pillow's and torchvision's calls, recorded without any hook. Run it to search at length:
 
 python tests/op_programs.py 20000
+PYTHONPATH=tests python -m simulated_gpu tests/op_programs.py 5000  # Through the kernels.
 """
 
 import functools
-import math
 import random
 import sys
 
 import torch
-from helpers import MEAN, STD, picture
+from helpers import MEAN, STD, Bound, picture
 from PIL import Image, ImageFilter
 from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as v2
 
 from prefetch.images import self_check
+from prefetch.images.backends.triton import TritonBackend
 from prefetch.images.execute import compute
 from prefetch.images.ops import LOWERINGS, OPS, box_blur, convert, geometry, warp
 from prefetch.images.pixels import snapshot
@@ -64,7 +65,16 @@ def for_any_image(draws, image):
         ),
         library(draws.choice([v1.hflip, v2.vertical_flip])),
         library(f.rotate, draws.choice([90.0, draws.uniform(-180, 180)]), mode, fill=fill),
-        library(f.affine, turn, shift, draws.choice([1.0, 0.5, draws.uniform(0.6, 1.5)]), shear, mode, fill),
+        # Only tensors are lowered from here, with version 1's matrix. Version 2's differs in its last bit.
+        library(
+            v1.affine if image.form == PIL else f.affine,
+            turn,
+            shift,
+            draws.choice([1.0, 0.5, draws.uniform(0.6, 1.5)]),
+            shear,
+            mode,
+            fill,
+        ),
         library(draws.choice([f.adjust_brightness, f.adjust_contrast]), draws.uniform(0, 2)),
         library(draws.choice([f.adjust_saturation, f.adjust_sharpness]), draws.uniform(0, 2)),
         library(f.adjust_hue, draws.uniform(-0.5, 0.5)),
@@ -113,12 +123,13 @@ def for_tensors(draws, image):
     ]
 
 
-def program(seed, most_calls=5, longest_side=48):
+def program(seed, most_calls=5, longest_side=48, replays=True):
     """A recorded image, after those of its random calls that the stock code takes and that can be recorded."""
     draws = random.Random(seed)
-    source = picture(
-        draws.randint(1, longest_side), draws.randint(1, longest_side), seed, draws.choice(["RGB", "RGB", "L"])
-    )
+    height, width = (draws.randint(1, draws.choice([4, longest_side, longest_side, longest_side])) for _ in range(2))
+    source = picture(height, width, seed, draws.choice(["RGB", "RGB", "L"]))
+    if draws.random() < 0.3:  # A dark photo, or a mask of zeros and ones.
+        source = source.point(draws.choice([lambda level: level // 20, lambda level: level // 128]))
     image = RecordedImage.of(snapshot(source), PIL, len(source.mode), source.height, source.width)
     if draws.random() < 0.5:
         image = image.lowered(*library(draws.choice([v1.to_tensor, v1.pil_to_tensor])))
@@ -127,7 +138,8 @@ def program(seed, most_calls=5, longest_side=48):
         lowering, call = draws.choice([*for_any_image(draws, image), *own(draws, image)])
         try:
             longer = image.lowered(lowering, call)
-            longer.replay()
+            if replays:
+                longer.replay()
         except (Unsupported, TypeError, ValueError, RuntimeError):
             continue
         image = longer
@@ -141,9 +153,14 @@ def tensor_of(image):
 def features(image):
     """The branches of the kernels that the image takes."""
     found = {("output", image.levels.dtype, image.channels)} | {("erase", image.levels.dtype) for _ in image.erasures}
-    for step in image.steps:
+    for turn, step in enumerate(image.steps):
+        in_floats = image.in_floats and turn >= image.floats_from
         if isinstance(step, View):
-            found |= {("view", step.method, bool(step.rows.box_length)), ("padding", step.padding)}
+            found |= {
+                ("view", step.method, bool(step.rows.box_length), in_floats),
+                ("padding", step.padding, in_floats),
+            }
+            found |= {("shrinks", step.method, int(axis.scale).bit_length()) for axis in step[:2]}
             found |= {("turned", step.transposed, bool(step.down_first), step is image.steps[-1])}
         else:
             modes = {
@@ -153,20 +170,18 @@ def features(image):
                 "box_blur": slice(1),
                 "sharpen": slice(1, 2),
             }
-            found.add((step.op, *step.parameters[modes.get(step.op, slice(0))]))
+            found.add((step.op, *step.parameters[modes.get(step.op, slice(0))], in_floats, image.channels))
     return found
 
 
 @functools.cache
-def covering(seeds=700):
-    """A few programs that between them take every branch that many do."""
+def covering(seeds=1500):
+    """A few programs that between them take every branch that many do. Their images have up to 300 pixels a side."""
     chosen, covered = {}, set()
     for seed in range(seeds):
-        image = program(seed, most_calls=3, longest_side=20)
-        if features(image) - covered and all(
-            max(s.rows.scale, s.columns.scale) < 3 for s in image.steps if isinstance(s, View)
-        ):
-            chosen[seed] = image
+        image = program(seed, most_calls=3, longest_side=300, replays=False)
+        if features(image) - covered:
+            chosen[seed] = image = program(seed, most_calls=3, longest_side=300)
             covered |= features(image)
     return chosen
 
@@ -178,20 +193,29 @@ def story(seed, image):
     return "\n  ".join([f"seed {seed}: {image.origin.height} x {image.origin.width} x {image.origin.channels}", *calls])
 
 
-def fault(seed):
-    """How the references depart from the stock calls by more than the image's own bound, or ""."""
-    image = program(seed)
-    want, (got,) = self_check.stock_pixels(image), compute([tensor_of(image)])
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return f"{got.shape} {got.dtype} for {want.shape} {want.dtype}, {story(seed, image)}"
-    if image.exact:
-        return "" if torch.equal(got.nan_to_num(), want.nan_to_num()) else f"not exact, {story(seed, image)}"
-    excess = image.bound < math.inf and self_check.tolerance_of(image)._replace(outliers=0).excess(got, want)
-    return f"{excess:.1f} levels off, past {image.bound:.1f}, {story(seed, image)}" if excess else ""
+def bound_of(image):
+    """What docs/images.md promises. Only how far the later steps stretch an earlier one's levels is taken on trust."""
+    closeness = image.closeness
+    return Bound(closeness.levels, image.levels.slope, image.in_floats, closeness.has_outliers)
+
+
+def fault(seed, image, got):
+    """How the image that a back end made departs from the stock calls by more than it may, or ""."""
+    problem = bound_of(image).problem(got, self_check.stock_pixels(image))
+    return problem and f"{problem}, {story(seed, image)}"
+
+
+def faults(images, through_kernels=False):
+    """`images` are by seed. They are made as one batch."""
+    tensors = [tensor_of(image)._replace(channels_last=seed % 3 == 0) for seed, image in images.items()]
+    made = compute(tensors, TritonBackend(), "cuda") if through_kernels else compute(tensors)
+    return [found for (seed, image), got in zip(images.items(), made) if (found := fault(seed, image, got))]
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    faults = [found for seed in range(int(sys.argv[1])) if (found := fault(seed))]
-    print(*sorted(faults, key=len)[:14], f"{len(faults)} faults", sep="\n")
-    sys.exit(bool(faults))
+    found, has_gpu = [], torch.cuda.is_available()
+    for first in range(0, int(sys.argv[1]), 50):
+        found += faults({seed: program(seed, 5, 48 << seed % 3) for seed in range(first, first + 50)}, has_gpu)
+    print(*sorted(found, key=len)[:14], f"{len(found)} faults", sep="\n")
+    sys.exit(bool(found))

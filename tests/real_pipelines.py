@@ -323,7 +323,7 @@ def deit_three_augment(folder, scratch, px, **settings):
     )
 
 
-@pipeline(2, "transformers", levels=4)
+@pipeline(2, "transformers")
 def image_processor_in_dataset(folder, scratch, px, **settings):
     from transformers import ViTImageProcessor
 
@@ -335,7 +335,7 @@ def image_processor_in_dataset(folder, scratch, px, **settings):
     return DataLoader(Own(paths_in(folder), make), **settings)
 
 
-@pipeline(2, "transformers", levels=2 / 0.26)
+@pipeline(2, "transformers")
 def image_processor_in_collate(folder, scratch, px, **settings):
     from transformers import CLIPImageProcessor
 

@@ -1,10 +1,7 @@
 """Puts JPEGs through the GPU decoder without a loader, on a real GPU or the simulated one."""
 
 import contextlib
-import dataclasses
-import functools
 import io
-import os
 import warnings
 from unittest import mock
 
@@ -16,8 +13,8 @@ from PIL import Image
 from prefetch import _jpeg
 from prefetch.images.backends.protocol import Memory
 from prefetch.images.decode.gpu import launches
-from prefetch.images.decode.gpu.decoder import Decoder, reference
-from prefetch.images.decode.gpu.layout import COLUMNS, HEADER, TARGET, words_in
+from prefetch.images.decode.gpu.decoder import Decoder
+from prefetch.images.decode.gpu.layout import COLUMNS, TARGET
 from prefetch.images.decode.gpu.scans import place_scan
 from prefetch.images.sink import Sink
 
@@ -43,10 +40,10 @@ class Batch:
         host = self.packed()
         packed = torch.from_numpy(host).cuda()
         self.scratch = packed.new_full((self.sink.scratch,), 0xA5)
-        confirm = decoder.run(self.jobs[0], Memory(packed, self.scratch, packed, host), has_triton=has_triton)
+        steps = decoder.run(self.jobs[0], Memory(packed, self.scratch, packed), host, has_triton=has_triton)
         torch.cuda.synchronize()
         host[:] = 0xA5  # The slot is not the decoder's any more.
-        return confirm
+        return steps
 
     def run_kernels(self):
         """The kernels alone, with nothing mended. Returns their flags."""
@@ -66,53 +63,31 @@ class Batch:
         return found
 
 
-def _sparse_load(load, pointers, mask, other, dtype):
-    """The interpreter's own load is as slow for a masked lane as for a live one, and late rounds have few live."""
-    if mask.size < 1024 or 2 * np.count_nonzero(mask) > mask.size:
-        return load(pointers, mask, other, dtype)
-    live, values = np.nonzero(mask), other.astype(dtype)
-    values[live] = load(pointers[live], mask[live], other[live], dtype)
-    return values
+def finish(steps):
+    """Returns how often the decoder had to wait for the device."""
+    return sum(torch.cuda.synchronize() or 1 for _ in steps)
 
 
 @contextlib.contextmanager
-def quick_interpreter(tiles=None):
-    """The interpreter pays for each operation of each program, so it gets few and wide ones. Yields all the flags."""
+def noted_flags():
+    """Yields a list that gets each batch's flags."""
     decode, flags = launches.decode, []
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-
-    def wide(packed, table, totals, scratch):
-        sizes = (min(1 << count.bit_length(), most) for count, most in zip(totals[1:], (1 << 16, 1 << 15, 1 << 10)))
-        with mock.patch.object(
-            launches, "TILES", tiles or launches.Tiles(*sizes) if is_interpreted else launches.TILES
-        ):
-            flags.append(decode(packed, table, totals, scratch))
-        return flags[-1]
-
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(launches, "decode", wide))
-        if is_interpreted:
-            from triton.runtime import interpreter
-
-            builder, memory = interpreter.interpreter_builder, interpreter._interpreter
-            patches.enter_context(mock.patch.object(memory, "load", functools.partial(_sparse_load, memory.load)))
-            # Looking for overflow triples the cost of arithmetic, and reports nothing outside debug mode.
-            options = dataclasses.replace(builder.options, sanitize_overflow=False)
-            patches.enter_context(mock.patch.object(builder, "options", options))
+    with mock.patch.object(launches, "decode", lambda *args: flags.append(decode(*args)) or flags[-1]):
         yield flags
 
 
-def by_reference(spoiled=(), flagged=()):
-    """What can stand in for launches.decode where the kernels are not the point. It is much quicker."""
+def faulty(spoiled=(), flagged=(), decode=launches.decode):
+    """The kernels, but with wrong pixels for some images, and flags for some."""
 
-    def decode(packed, table, totals, scratch):
-        host = packed.cpu().numpy()
-        for image, row in enumerate(np.ndarray((totals.images, COLUMNS), np.int64, host, table).tolist()):
-            pixels = reference(words_in(host, row[HEADER])) ^ int(image in spoiled)
-            scratch[row[TARGET] : row[TARGET] + len(pixels)].copy_(pixels)
-        return torch.tensor([image in flagged for image in range(totals.images)], dtype=torch.int32).cuda()
+    def decode_badly(packed, table, totals, scratch):
+        flags = decode(packed, table, totals, scratch)
+        rows = np.ndarray((totals.images, COLUMNS), np.int64, packed.cpu().numpy(), table)
+        for image in range(totals.images):
+            scratch[rows[image, TARGET] :][:3] ^= 128 * (image in spoiled)
+            flags[image : image + 1] |= image in flagged
+        return flags
 
-    return decode
+    return decode_badly
 
 
 def decode_mutants(count, seed):
@@ -129,9 +104,9 @@ def decode_mutants(count, seed):
                 files.append(file)
                 windows.append(window)
     batch = Batch(files, windows)
-    with quick_interpreter() as flags, warnings.catch_warnings():
+    with noted_flags() as flags, warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", ".*the GPU could not decode")
-        batch.start(Decoder())()
+        finish(batch.start(Decoder()))
     assert batch.wrong() == []
     return made, flags[0].cpu().tolist()

@@ -26,14 +26,13 @@ def kernels_for(gpu):
     driver = SimpleNamespace(
         get_current_device=lambda: gpu.arch, get_current_stream=lambda device: 0, get_current_target=lambda: gpu
     )
-    triton.runtime.driver.set_active(driver)
     found = {}
 
     def build(kernel, grid, *args, **options):
         found[kernel.fn.__name__] = kernel.warmup(*args, grid=grid, **options).asm
 
     memory = torch.zeros(64, dtype=torch.uint8)
-    with mock.patch.object(_triton, "launch", build):
+    with mock.patch.object(_triton, "launch", build), mock.patch.object(triton.runtime.driver, "_active", driver):
         launches.decode(memory, 0, Totals(1, 1, 1, 1), memory)
     return found
 

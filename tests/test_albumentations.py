@@ -61,13 +61,6 @@ def test_transforms_that_are_within_a_level(name):
     assert_all_moved(plan)
 
 
-@pytest.mark.interpreted
-@pytest.mark.parametrize("name", ["resize", "rotate-0"])
-def test_the_kernels_themselves(name):
-    got, want, _ = both_ways(lambda: Scenes(compose({**EXACT, **CLOSE}[name], A.ToTensorV2), sizes=[(27, 28)]))
-    (assert_same if name in EXACT else assert_close)(got, want)
-
-
 @pytest.mark.parametrize("name", ["resized-crop", "pad", "contrast", "erasing", "rotate90"])
 def test_grey_images(name):
     got, want, plan = both_ways(lambda: Scenes(compose(EXACT[name], A.Normalize(0.4, 0.2), A.ToTensorV2), mode="L"))

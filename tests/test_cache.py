@@ -98,6 +98,7 @@ BULK = {
     "never-fits": lambda t: [t.RandomResizedCrop((7, 9), (0.9, 1), (2, 3), v1.InterpolationMode.BICUBIC), t.ToTensor()],
     "padded": lambda t: [t.RandomCrop(12, 3), t.RandomHorizontalFlip(), t.ToTensor(), t.Normalize([0.5], [0.2])],
     "mirrored": lambda t: [t.PILToTensor(), t.RandomCrop(10, (1, 2, 3, 0), padding_mode="reflect")],
+    "padded last": lambda t: [t.ToTensor(), t.Normalize([0.5], [0.2]), t.RandomCrop(12, 3), t.RandomHorizontalFlip()],
     "flip": lambda t: [t.RandomHorizontalFlip(), t.ToTensor()],
     "plain": lambda t: [t.ToTensor()],
 }

@@ -1,15 +1,16 @@
 """decode="gpu" through the public interface, against the unwrapped loader."""
 
+import functools
 import io
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches_unwrapped, assert_same, epochs_of, picture
+from helpers import assert_matches_unwrapped, assert_same, epochs_of, photo, picture
 from jpegs import encoded, mutated, saved, small_files
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
@@ -19,7 +20,7 @@ pytest.importorskip("triton")
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 
-from scan_batches import by_reference, quick_interpreter
+from scan_batches import faulty, noted_flags
 
 from prefetch import CudaPrefetcher, ImageDecodeError, _triton
 from prefetch.images.decode.gpu import launches, scans
@@ -38,8 +39,8 @@ def folder_of(root, files):
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The totals of each batch that reaches the kernels, for which their reference stands in."""
-    batches, decode = [], by_reference()
+    """The totals of each batch that reaches the kernels."""
+    batches, decode = [], launches.decode
     monkeypatch.setattr(launches, "decode", lambda *args: batches.append(args[2]) or decode(*args))
     return batches
 
@@ -53,7 +54,7 @@ def test_one_batch_may_mix_what_the_gpu_takes_what_it_flags_and_what_it_leaves(t
     cut_short = plain[: plain.index(b"\xff\xda") + 20] + b"\xff\xd9"
     files = [saved(picture(17, 22)), *others, cut_short, saved(picture(20, 20, mode="L")), encoded(19, 9, (1, 2))]
     dataset = ImageFolder(folder_of(tmp_path, files), RECIPE)
-    with quick_interpreter() as flags:
+    with noted_flags() as flags:
         assert_matches_unwrapped(lambda: DataLoader(dataset, 7, num_workers=1), "cuda", decode="gpu")
     assert (flags[0].cpu() != 0).tolist() == [False, True, False, False]
 
@@ -61,7 +62,7 @@ def test_one_batch_may_mix_what_the_gpu_takes_what_it_flags_and_what_it_leaves(t
 @pytest.mark.cuda
 @pytest.mark.parametrize("workers", [0, 2])
 def test_flagged_images_are_right_before_mixing_and_batch_transform(folder, monkeypatch, workers):
-    monkeypatch.setattr(launches, "decode", by_reference(spoiled=[2], flagged=[2]))
+    monkeypatch.setattr(launches, "decode", faulty(spoiled=[2], flagged=[2]))
     batches = []
     for decode in ("cpu", "gpu"):
         loader = DataLoader(ImageFolder(folder, RECIPE), 5, shuffle=True, num_workers=workers)
@@ -137,6 +138,56 @@ def test_large_photos_that_the_gpu_has_no_room_for_are_shrunk_by_the_worker(tmp_
     assert_matches_unwrapped(lambda: loader, "cuda", decode="gpu")
     assert sent[0].images == 2
     assert sizes[0] < 1 << 20
+
+
+def test_only_a_flagged_image_comes_back_and_nothing_waits_or_runs_twice(tmp_path, gpu):
+    files = [saved(picture(300, 400, seed)) for seed in range(24)]
+    files[19] = files[19][:-2000].rstrip(b"\xff") + b"\xff\xd9"  # Its scan ends early.
+    recipe = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+    loader = DataLoader(ImageFolder(folder_of(tmp_path, files), recipe), 8)
+    with CudaPrefetcher(loader, decode="gpu", depth=1) as prefetcher, noted_flags() as flags:
+        batches = iter(prefetcher)
+        got, gpu.downloaded = [next(batches)], 0  # The first batch is checked, too.
+        got += batches
+    assert len(files[19]) < gpu.downloaded < 2 * len(files[19])
+    assert gpu.syncs == []
+    assert sum(work.kernel == "resample.kernel" for work in gpu.work) == 3
+    assert torch.cat(flags).nonzero().tolist() == [[19]]
+    assert_same(got, list(loader))
+
+
+def on_a_background(colour, side):
+    image = Image.new("RGB", (side, side), colour)
+    image.paste(photo(side // 3, side * 4 // 5), (side // 10, side // 3))
+    return image
+
+
+FLAT = {
+    "product": lambda: saved(on_a_background("white", 2000), quality=90),
+    "small product": lambda: saved(on_a_background("white", 500), quality=90),
+    "4:4:4": lambda: saved(on_a_background("grey", 1000), subsampling=0),
+    "own tables": lambda: saved(on_a_background("white", 2000), optimize=True),
+    "grey": lambda: saved(on_a_background("black", 1500).convert("L")),
+    "long codes": lambda: encoded(
+        400, 400, (2, 2), long_codes=True, block=lambda n, usual: usual if n < 30 else [0] * 64
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FLAT)
+def test_a_flat_background_does_not_hold_up_its_batch(tmp_path, gpu, kind):
+    recipe = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+    files, paths = [saved(picture(375, 500), quality=90), FLAT[kind]()], []
+    dataset = ImageFolder(folder_of(tmp_path, files), recipe)
+    for count in (1, 2):
+        gpu.work.clear()
+        with noted_flags() as flags:
+            assert_matches_unwrapped(
+                functools.partial(DataLoader, Subset(dataset, range(count)), 2), "cuda", decode="gpu"
+            )
+        assert not flags[0].any()
+        paths.append(sum(work.longest for work in gpu.work if work.kernel == "huffman.settle"))
+    assert 0 < paths[1] <= 10 * paths[0]
 
 
 def test_it_is_refused_without_a_gpu(folder):

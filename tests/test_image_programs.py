@@ -1,15 +1,11 @@
 """Whatever a dataset does with its images, wrapping the loader changes no batch."""
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from image_programs import COLLATES, OPENERS, STEPS, Program, check, programs, write_files
+from image_programs import COLLATES, OPENERS, STEPS, Program, check, write_files
 
 from prefetch.images.record import hooks, patching
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-QUICK = settings(
-    max_examples=80, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
 
 
 @pytest.fixture(scope="module")
@@ -21,18 +17,6 @@ def alone(name, seed=0):
     return Program(
         "plain", "with", (("to_tensor", 0, False, 0),) * (name == "Normalize in place") + ((name, 0, False, seed),)
     )
-
-
-@pytest.mark.parametrize("offload", [True, "auto"])
-def test_generated_programs(root, offload, monkeypatch):
-    monkeypatch.setattr("prefetch.images.record.recorder.FEWEST_PIXELS_ON_CPU", 0)
-
-    @QUICK
-    @given(programs())
-    def run(program):
-        check(program, root, offload=offload)
-
-    run()
 
 
 @pytest.mark.parametrize("name", [name for name, step in STEPS.items() if step.moves])

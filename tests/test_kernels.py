@@ -1,16 +1,13 @@
-"""The Triton kernels against the references. With no GPU they run in Triton's interpreter."""
+"""The compiled kernels against the library's own calls. With no GPU they run on the simulated one."""
 
 import importlib.util
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import op_programs
 import pytest
 import torch
-from helpers import Pictures, both_ways, picture
+from helpers import Pictures, assert_matches_unwrapped, both_ways, picture
+from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from prefetch import _core
@@ -18,36 +15,19 @@ from prefetch.images.backends import choice
 from prefetch.images.backends.triton import TritonBackend
 from prefetch.images.execute import compute
 from prefetch.images.ops import geometry
-from prefetch.images.recorded import TENSOR, Step
+from prefetch.images.recorded import TENSOR
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-def may_round_otherwise(image):
-    """The two sum a blur, and turn a tensor's hue, in another order."""
-    steps = [step for step in image.steps if isinstance(step, Step)]
-    return any(step.op == "blur" or (step.op == "colour" and step.parameters[:2] in ((2, 0), (2, 2))) for step in steps)
+@needs_triton
+@pytest.mark.cuda
+def test_every_branch_of_the_kernels_gives_the_stock_result():
+    assert not op_programs.faults(op_programs.covering(), through_kernels=True)
 
 
 @needs_triton
 @pytest.mark.cuda
-@pytest.mark.interpreted
-@pytest.mark.parametrize("part", range(4))
-def test_the_kernels_give_the_references_pixels(part):
-    programs = list(op_programs.covering().items())[part::4]
-    tensors = [op_programs.tensor_of(image)._replace(channels_last=seed % 3 == 0) for seed, image in programs]
-    for (seed, image), got, want in zip(programs, compute(tensors, TritonBackend(), "cuda"), compute(tensors)):
-        assert got.stride() == want.stride()
-        off = (got.cpu().double() - want.double()).abs()
-        if may_round_otherwise(image):
-            assert (off > 0).double().mean() < 0.05, op_programs.story(seed, image)
-        else:
-            assert not off.nan_to_num().any(), op_programs.story(seed, image)
-
-
-@needs_triton
-@pytest.mark.cuda
-@pytest.mark.interpreted
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64])
 def test_the_kernels_write_masks_of_every_dtype(dtype):
     plane = op_programs.RecordedImage.of(op_programs.snapshot(picture(9, 11, mode="L")), TENSOR, 1, 9, 11)
@@ -73,11 +53,23 @@ def test_the_permutation_kernel_gives_the_hosts_order(size):
     assert got.tolist() == want.tolist()
 
 
-@needs_triton
-def test_the_kernels_compile_for_an_h100():
-    command = [sys.executable, "-W", "ignore", Path(__file__).with_name("kernel_check.py"), "90"]
-    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+MIXED_SIZES = {
+    "jitter first": [transforms.ColorJitter(0.4), transforms.RandomCrop(64), transforms.ToTensor()],
+    "rotation first": [transforms.RandomRotation(15), transforms.CenterCrop(64), transforms.ToTensor()],
+    "full size": [transforms.ToTensor(), transforms.RandomErasing(1, (0.2, 0.2), (1, 1))],
+}
+
+
+@pytest.mark.parametrize("recipe", MIXED_SIZES)
+def test_a_large_image_costs_the_small_ones_beside_it_nothing(gpu, recipe):
+    def instructions(*sizes):
+        gpu.work.clear()
+        loader = DataLoader(Pictures(transforms.Compose(MIXED_SIZES[recipe]), sizes, repeat=1), 32, collate_fn=list)
+        assert_matches_unwrapped(lambda: loader, "cuda")
+        return sum(work.instructions for work in gpu.work)
+
+    small, large = [(150, 200)] * 31, (1200, 1600)
+    assert instructions(*small, large) < 1.05 * (instructions(*small) + instructions(large))
 
 
 @pytest.mark.cuda

@@ -51,14 +51,14 @@ class OnDisk(Pixels):
 
 @pytest.mark.parametrize("first", range(0, 400, 100))
 def test_random_calls_give_the_stock_result_or_stay_within_their_bound(first):
-    assert not list(filter(None, map(op_programs.fault, range(first, first + 100))))
+    assert not op_programs.faults({seed: op_programs.program(seed) for seed in range(first, first + 100)})
 
 
 def test_the_random_calls_reach_every_op_and_filter():
     found = set().union(*map(op_programs.features, op_programs.covering().values()))
     ours = op_programs.OP_NAMES - {"resample"}
     assert {feature[0] for feature in found} >= ours
-    assert {feature[1] for feature in found if feature[0] == "view"} == set(range(9))
+    assert {feature[1] for feature in found if feature[0] == "view"} == set(range(11))
     assert {feature[1] for feature in found if feature[0] == "padding"} == set(range(6))
 
 
@@ -107,4 +107,4 @@ def test_a_resize_does_not_go_ahead_of_a_curve(function):
     except Unsupported:
         assert curved.levels.values.max() > 1
     else:
-        assert (pixels(image) - image.replay()).abs().max() < 2 / 255
+        assert (pixels(image) - image.replay()).abs().max() < 1e-5

@@ -12,8 +12,6 @@ from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
 from prefetch.images import runner
-from prefetch.images.backends import choice
-from prefetch.images.backends.reference import ReferenceBackend
 
 pytestmark = pytest.mark.cuda
 
@@ -24,9 +22,8 @@ DETECTION = ("masks", "boxes", "labels", "keypoints")
 
 @pytest.fixture
 def programs(monkeypatch):
-    """The programs that reach the device. test_kernels.py has the kernels, so the references run them."""
+    """The programs that reach the device."""
     seen, run = [], runner.ImageRunner.run
-    monkeypatch.setattr(choice, "backend_for", lambda device: ReferenceBackend())
     monkeypatch.setattr(runner.ImageRunner, "run", lambda *args: seen.append(args[1].program) or run(*args))
     return seen
 

@@ -214,7 +214,7 @@ def test_another_device_gets_finished_batches(drawn):
         (lambda c: c.sharpen(1), "no image"),
         (lambda c: c.load(np.zeros((4, 4, 2), np.uint8), 0, 0, View.whole(4, 4)), "x 1 or 3"),
         (lambda c: c.load(np.zeros((4, 4, 3), np.uint8), 1, 0, View.whole(4, 4)), "outside the window"),
-        (lambda c: c.load(np.zeros((4, 4, 3), np.uint8), 0, 0, View.whole(4, 4)._replace(method=9)), "no such kind"),
+        (lambda c: c.load(np.zeros((4, 4, 3), np.uint8), 0, 0, View.whole(4, 4)._replace(method=11)), "no such kind"),
     ],
 )
 def test_the_canvas_refuses_what_it_cannot_do(call, message):

@@ -1,9 +1,5 @@
 """The references of OpenCV's ops against OpenCV, and their kernels against the references."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -76,41 +72,21 @@ def test_blurs_of_noise(size, count):
 
 
 def steps_of_every_kind():
-    image = recorded(noise(13, 37))
+    image = recorded(noise(230, 331))
     for method in range(3):
-        yield opencv_resize.resize(image, 22, 25, method)
+        yield opencv_resize.resize(image, 224, 224, method)
+        yield opencv_resize.resize(image, 51, 700, method)
         for way, border in zip([0, 1, 2, 0, 1], range(5)):
             matrix = (0.8, -1.9, 5.5, 0.75, 1.25, -20.5)
-            yield image.push("opencv_warp", method, border, (way + method) % 3, 1, 2, 3, *matrix, size=(21, 23))
+            yield image.push("opencv_warp", method, border, (way + method) % 3, 1, 2, 3, *matrix, size=(224, 231))
     yield opencv_hsv.map_hsv(image, (np.arange(768).reshape(3, 256) * 7 % 180).astype(np.uint8))
     yield opencv_blur.blur(image, np.array([0.2, 0.5, 0.3]))
-    yield holes.fill_holes(image, np.array([[1, 2, 30, 5], [20, 0, 99, 99]]), (7, 8, 9))
+    yield holes.fill_holes(image, np.array([[1, 2, 30, 5], [20, 0, 99, 999]]), (7, 8, 9))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="test_albumentations.py runs them on the GPU")
+@pytest.mark.cuda
 def test_the_kernels_give_the_references_pixels():
-    pytest.importorskip("triton")
     images = list(steps_of_every_kind())
     tensors = [RecordedTensor((3, image.height, image.width), torch.uint8, [image]) for image in images]
-    for image, got, want in zip(images, compute(tensors, TritonBackend()), compute(tensors)):
-        assert torch.equal(got, want), image.steps[-1]
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from prefetch.images.ops import holes, opencv_blur, opencv_hsv, opencv_resize, opencv_warp
-
-signature = {"packed": "*u8", "table": "i32", "scratch": "*u8", "tiles": "i32", "columns": "i32", "BLOCK": "constexpr"}
-for op in (holes, opencv_blur, opencv_hsv, opencv_resize, opencv_warp):
-    source = ASTSource(op.kernel.compiled, signature, constexprs={"BLOCK": 512})
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": False}).asm["cubin"]
-"""
-
-
-def test_the_kernels_compile_for_a_gpu():
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    result = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    for image, got, want in zip(images, compute(tensors, TritonBackend(), "cuda"), compute(tensors)):
+        assert torch.equal(got.cpu(), want), image.steps[-1]

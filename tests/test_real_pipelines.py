@@ -1,8 +1,7 @@
 """In pipelines shaped like popular training code, all the image work moves and the batches stay the same."""
 
 import pytest
-import torch
-from helpers import assert_same, difference, epochs_of, generator_states
+from helpers import STD, Bound, assert_same, epochs_of, generator_states
 from real_pipelines import PIPELINES
 from torch.utils._pytree import tree_leaves
 
@@ -29,5 +28,5 @@ def test_everything_moves(name, folder, tmp_path):
     if make.levels is not None:
         assert_same(got, want, levels=make.levels)
     else:
-        off = torch.cat([difference(*pair).flatten() for pair in zip(tree_leaves(got), tree_leaves(want))])
-        assert (off > 2 / 0.224).float().mean() < 0.005
+        bound = Bound(1, 1 / 255 / min(STD), outliers=True)
+        assert not any(bound.problem(*pair) for pair in zip(tree_leaves(got), tree_leaves(want), strict=True))

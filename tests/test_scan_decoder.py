@@ -1,4 +1,4 @@
-"""What the main process does around the JPEG kernels. Stand-ins for them give each outcome at will."""
+"""What the main process does around the JPEG kernels. Faults planted in their results give each outcome at will."""
 
 import warnings
 
@@ -10,7 +10,7 @@ from jpegs import random_window, small_files, whole
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 
-from scan_batches import Batch, by_reference
+from scan_batches import Batch, faulty, finish
 
 from prefetch.images.decode.gpu import launches
 from prefetch.images.decode.gpu.decoder import Decoder
@@ -25,23 +25,23 @@ def a_batch():
 
 def test_flagged_images_are_made_again_after_the_slot_has_gone(monkeypatch):
     decoder, batch = Decoder(), a_batch()
-    monkeypatch.setattr(launches, "decode", by_reference(spoiled=[1, 7], flagged=[1, 7]))
-    confirm = batch.start(decoder)
+    monkeypatch.setattr(launches, "decode", faulty(spoiled=[1, 7], flagged=[1, 7]))
+    steps = batch.start(decoder)
     assert batch.wrong() == [1, 7]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert confirm()
+        assert finish(steps) == 2
         assert batch.wrong() == []
-        monkeypatch.setattr(launches, "decode", by_reference())
-        assert not batch.start(decoder)()
+        monkeypatch.setattr(launches, "decode", faulty())
+        assert finish(batch.start(decoder)) == 1
 
 
 def test_a_failed_first_check_mends_its_batch_those_queued_and_those_to_come(monkeypatch):
-    monkeypatch.setattr(launches, "decode", by_reference(spoiled=[3]))
+    monkeypatch.setattr(launches, "decode", faulty(spoiled=[3]))
     decoder, (first, queued, later) = Decoder(), (a_batch() for _ in range(3))
-    confirms = [first.start(decoder), queued.start(decoder)]
+    steps = [first.start(decoder), queued.start(decoder)]
     with pytest.warns(UserWarning, match="differ from Pillow") as caught:
-        assert [confirm() for confirm in confirms] == [True, True]
+        assert [*map(finish, steps)] == [2, 2]
         assert later.start(decoder) is None
     assert len(caught) == 1
     assert first.wrong() == queued.wrong() == later.wrong() == []
@@ -70,9 +70,9 @@ def test_running_out_of_memory_is_the_callers_to_see(monkeypatch):
 
 
 def test_many_flagged_images_give_one_warning(monkeypatch):
-    monkeypatch.setattr(launches, "decode", by_reference(flagged=range(10)))
+    monkeypatch.setattr(launches, "decode", faulty(flagged=range(10)))
     decoder, batch = Decoder(), a_batch()
     with pytest.warns(UserWarning, match="could not decode 40 of 52") as caught:
         for _ in range(5):
-            batch.start(decoder)()
+            finish(batch.start(decoder))
     assert len(caught) == 1

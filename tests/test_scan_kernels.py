@@ -1,11 +1,6 @@
-"""The JPEG kernels against Pillow. With no GPU they run in Triton's interpreter, with every address checked."""
+"""The JPEG kernels against Pillow. With no GPU they run on the simulated one, with every address checked."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,19 +12,18 @@ pytest.importorskip("triton")
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 
-from scan_batches import Batch, decode_mutants, quick_interpreter
+import scan_compile
+from scan_batches import Batch, decode_mutants
 
-from prefetch.images.decode.gpu import launches
 from prefetch.images.decode.gpu.huffman import DAMAGED, OUT_OF_RANGE, UNSETTLED
 from prefetch.images.pixels import Window
 
 
-def flags_of(files, windows, tiles=None):
+def flags_of(files, windows):
     """The kernels' flags. Each image without one must have Pillow's pixels."""
     batch = Batch(files, windows)
     assert all(batch.placed)
-    with quick_interpreter(tiles):
-        flags = batch.run_kernels()
+    flags = batch.run_kernels()
     assert [number for number in batch.wrong() if not flags[number]] == []
     return flags
 
@@ -63,10 +57,11 @@ def test_every_kind_and_awkward_size_has_pillows_pixels():
     assert not any(flags_of(files, windows + 4 * corner))
 
 
-@pytest.mark.cuda
-def test_an_image_may_span_programs():
-    files = [never_resynchronising(5), encoded(8, 8)]
-    assert flags_of(files, [whole(file) for file in files], launches.Tiles(lanes=2, blocks=4, runs=1)) == [0, 0]
+@pytest.mark.parametrize("backwards", [False, True])
+def test_an_image_may_span_programs_that_run_in_any_order(gpu, backwards):
+    gpu.runs_backwards = backwards
+    files = [never_resynchronising(90), saved(picture(375, 500), quality=95), encoded(8, 8)]
+    assert flags_of(files, [whole(file) for file in files]) == [0, 0, 0]
 
 
 @pytest.mark.cuda
@@ -99,26 +94,21 @@ def test_what_libjpeg_only_warns_about_is_flagged_if_it_can_reach_the_window():
 
 
 @pytest.mark.cuda
-def test_lanes_that_never_resynchronise_are_flagged_and_shared_tables_do_not_stop_them(monkeypatch):
-    monkeypatch.setattr(launches, "PASSES", 1)
-    monkeypatch.setattr(launches, "ROUNDS", 2)
+def test_lanes_that_never_resynchronise_are_flagged_and_shared_tables_do_not_stop_them():
     shared = encoded(64, 96, (2, 2), tables=(0, 0, 0))
-    files = [never_resynchronising(16), shared, never_resynchronising(16)]
+    files = [never_resynchronising(600), shared, never_resynchronising(600)]
     flags = flags_of(files, [*map(whole, files[:2]), Window(0, 0, 16, 8)])
     assert [flags[0] & UNSETTLED, *flags[1:]] == [UNSETTLED, 0, 0]
 
 
 @pytest.mark.cuda
 def test_mutated_files_have_pillows_pixels():
-    _, flags = decode_mutants(150, seed=0)
-    assert 15 < flags.count(0) < 135
+    _, flags = decode_mutants(600, seed=0)
+    assert 60 < flags.count(0) < 540
 
 
-def test_the_kernels_compile_without_spills():
+def test_the_kernels_compile_without_spills(gpu):
     """benchmarks/gpu_decoding.py compiles them for the other GPUs."""
-    command = [sys.executable, Path(__file__).with_name("scan_compile.py"), "90"]
-    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    kernels = list(scan_compile.compiled("90"))
     assert [kernel["kernel"] for kernel in kernels] == ["cut", "settle", "write", "idct", "colour"]
     assert [kernel["spilled_bytes"] for kernel in kernels] == [0] * 5

@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 from helpers import Pictures
+from simulated_gpu.kernels import KernelFault
+from simulated_gpu.ptx import UnknownOpcode
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
@@ -18,9 +20,9 @@ def kinds(gpu):
 
 
 @triton.jit
-def add_one(source, target, COUNT: tl.constexpr):
+def raise_to_two(source, target, COUNT: tl.constexpr):
     at = tl.arange(0, COUNT)
-    tl.store(target + at, tl.load(source + at) + 1)
+    tl.store(target + at, tl.maximum(tl.load(source + at), 2.0))
 
 
 def test_other_tests_see_no_simulated_gpu():
@@ -46,8 +48,8 @@ def test_a_race_between_streams(gpu, first, second, waits):
     uses = {
         "read": data.sum,
         "write": data.zero_,
-        "kernel reads": lambda: add_one[(1,)](data, other, 4),
-        "kernel writes": lambda: add_one[(1,)](other, data, 4),
+        "kernel reads": lambda: raise_to_two[(1,)](data, other, 4),
+        "kernel writes": lambda: raise_to_two[(1,)](other, data, 4),
     }
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -133,17 +135,95 @@ def test_each_stream_has_a_memory_pool_of_its_own(gpu):
 
 
 @pytest.mark.parametrize(
-    ("device", "size", "error"), [("cuda:1", 4, "launched on cuda:0"), ("cpu", 4, "cpu"), ("cuda", 3, "writes outside")]
+    ("device", "size", "error"), [("cuda:1", 4, "launched on cuda:0"), ("cpu", 4, "cpu"), ("cuda", 3, "write outside")]
 )
 def test_a_launch_with_a_bad_pointer(gpu, device, size, error):
     with pytest.raises(Exception, match=error):
-        add_one[(1,)](torch.ones(4, device="cuda"), torch.ones(size, device=device), 4)
+        raise_to_two[(1,)](torch.ones(4, device="cuda"), torch.ones(size, device=device), 4)
     assert kinds(gpu) == {"failed launch"}
 
 
+@triton.jit
+def move_left(values, STRAYS: tl.constexpr, WAITS: tl.constexpr):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    moved = tl.load(values + at + 1)
+    if WAITS:
+        tl.debug_barrier()
+    tl.store((values.to(tl.pointer_type(tl.int8)) + STRAYS).to(tl.pointer_type(tl.int32)) + at, moved)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize(
+    ("programs", "size", "strays", "waits", "error"),
+    [
+        (1, 129, 0, False, "race"),
+        (2, 257, 0, True, "race"),
+        (1, 128, 0, True, "read outside"),
+        (1, 129, 2, True, "misaligned"),
+    ],
+)
+def test_a_fault_within_a_kernel(gpu, backwards, programs, size, strays, waits, error):
+    gpu.runs_backwards, values = backwards, torch.arange(129, dtype=torch.int32, device="cuda")
+    move_left[(1,)](values, 0, True)
+    assert values.tolist() == [*range(1, 129), 128]
+    with pytest.raises(KernelFault, match=error):
+        move_left[(programs,)](torch.arange(size, dtype=torch.int32, device="cuda"), strays, waits)
+    assert kinds(gpu) == {"failed launch"}
+
+
+@triton.jit
+def copy_and_jump(source, target, distance):
+    tl.store(target + distance, tl.load(source))
+
+
+def test_a_write_that_lands_in_another_argument(gpu):
+    source, target = torch.ones(8, device="cuda").split(4)
+    with pytest.raises(KernelFault, match="strays into another argument"):
+        copy_and_jump[(1,)](source, target, -2)
+    assert kinds(gpu) == {"failed launch"}
+
+
+@triton.jit
+def apply_to(source, target, PTX: tl.constexpr):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(target + at, tl.inline_asm_elementwise(PTX, "=r,r", [tl.load(source + at)], tl.int32, True, 1))
+
+
+def test_an_unknown_opcode_is_an_error(gpu):
+    values = torch.zeros(128, dtype=torch.int32, device="cuda")
+    with pytest.raises(UnknownOpcode, match=r"brev\.u32"):
+        apply_to[(1,)](values, values, "brev.b32 $0, $1;")
+    assert kinds(gpu) == {"failed launch"}
+
+
+def test_lanes_that_part_meet_again_and_work_is_counted_by_warps(gpu):
+    loop = "{ .reg .pred more; mov.b32 $0, 0; AGAIN: add.s32 $0, $0, 3; setp.lt.s32 more, $0, $1; @more bra AGAIN; }"
+    for most in (30, 330):
+        limits = torch.ones(256, dtype=torch.int32)
+        limits[40], limits[41] = most, 6
+        apply_to[(2,)](limits.cuda(), got := torch.empty_like(limits, device="cuda"), loop)
+        assert got.tolist() == limits.clamp(min=3).tolist()
+    short, long = gpu.work
+    assert (long.instructions - short.instructions, long.longest - short.longest) == (300, 300)
+    assert (long.kernel, long.programs, long.loaded, long.stored) == ("test_simulated_gpu.apply_to", 2, 1024, 1024)
+
+
+@triton.jit
+def cast(source, target):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(target + at, tl.load(source + at).to(target.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_floats_are_narrowed_as_torch_narrows_them(gpu, dtype):
+    tops = torch.arange(-(1 << 19), 1 << 19, dtype=torch.int32) << 12  # Every tie, every exponent and both zeros.
+    values = torch.cat([tops, tops + 1]).view(torch.float32).nan_to_num(0, torch.inf, -torch.inf)
+    cast[(len(values) // 1024,)](values.cuda(), got := torch.empty_like(values, dtype=dtype, device="cuda"))
+    assert torch.equal(got.cpu().view(torch.int16), values.to(dtype).view(torch.int16))
+
+
 def test_a_fall_back_from_triton_fails_the_test(gpu, monkeypatch):
-    monkeypatch.setattr("simulated_gpu.kernels._tried", set())
-    monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("simulated_gpu.kernels.run", lambda name, *_: name.endswith("probe") or 1 / 0)
     recipe = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
     with pytest.raises(UserWarning, match="Triton cannot run"):
         list(CudaPrefetcher(DataLoader(Pictures(recipe), 2)))
@@ -158,6 +238,16 @@ def test_a_forked_child_cannot_use_the_device(gpu):
             os._exit(7)
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_autocast_gives_half_precision(gpu):
+    layer, images = torch.nn.Conv2d(3, 4, 3).to("cuda"), torch.ones(1, 3, 8, 8, device="cuda")
+    with torch.autocast("cuda"):
+        scores = layer(images)
+        assert torch.nn.functional.conv2d(images.cpu(), layer.weight.cpu()).dtype == torch.float32
+    scores.sum().backward()
+    assert (scores.dtype, scores.is_cuda, layer.weight.grad.dtype) == (torch.float16, True, torch.float32)
+    assert layer.weight.grad.unique().tolist() == [36]
 
 
 def test_a_model_trains_and_draws_from_the_devices_generator(gpu):

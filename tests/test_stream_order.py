@@ -43,7 +43,7 @@ def test_batches_are_right_however_late_the_work_finishes(gpu, offload, workers,
 def test_a_bug_planted_in_the_prefetcher_is_found(gpu, monkeypatch, holder, name, planted, fault):
     gpu.late_polls = 20
     monkeypatch.setattr(f"{holder}.{name}", planted)
-    with CudaPrefetcher(DataLoader(Draws(), 1)) as loader:
+    with CudaPrefetcher(DataLoader(Draws(), 1), batch_transform=lambda batch: batch) as loader:
         read_on_the_gpu(loader)
     del loader
     torch.cuda.synchronize()

@@ -117,14 +117,13 @@ def confirms(monkeypatch):
 
         def confirm():
             assert finished.query()
-            if first:
-                first()
+            yield from first or ()
             log.append(("confirm", number))
             if number == 4:
                 raise OSError("damaged")
             outputs[0].fill_(number)
 
-        return outputs, confirm
+        return outputs, confirm()
 
     monkeypatch.setattr(ImageRunner, "run", run_slowly)
     return log

@@ -1,6 +1,5 @@
 """The short way to launch a kernel, and the shuffle on a GPU."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ from prefetch.epochs.permutation import permuted
 def test_the_short_launch_path_tells_the_driver_what_the_public_one_does():
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("triton_launch_check.py")]
-    result = subprocess.run(command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
@@ -25,5 +24,5 @@ def test_the_shuffle_runs_on_its_own_gpu_with_or_without_triton(gpu, monkeypatch
         monkeypatch.setattr(_triton, "why_not", lambda device: "no C compiler")
     got = permuted(3, 2, 300, 1000, 12345, torch.device("cuda", 1))
     assert (got.device.index, torch.cuda.current_device()) == (1, 0)
-    assert (gpu.counts["launch"], gpu.syncs) == (has_triton, [])
+    assert (sum("permutation" in work.kernel for work in gpu.work), gpu.syncs) == (has_triton, [])
     assert torch.equal(got.cpu(), permuted(3, 2, 300, 1000, 12345, None))

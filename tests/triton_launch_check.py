@@ -1,4 +1,4 @@
-"""Run by test_triton.py, without the interpreter. Triton really compiles; only its driver is a stand-in."""
+"""Run by test_triton.py, since it changes Triton for good. Triton really compiles; only its driver is a stand-in."""
 
 import contextlib
 import types

@@ -2,6 +2,7 @@
 // prefetch/images/view.py describes Axis and View.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -9,7 +10,10 @@
 
 namespace prefetch::pixels {
 
-enum class Filter { kCopy, kBilinear, kBicubic, kNearest, kNearestTorch, kNearestExact, kLanczos, kBox, kHamming };
+enum class Filter {
+  kCopy, kBilinear, kBicubic, kNearest, kNearestTorch, kNearestExact, kLanczos, kBox, kHamming,
+  kBilinearTorch, kBicubicTorch
+};
 enum class Padding { kNone, kConstant, kEdge, kReflect, kSymmetric, kValue };
 
 struct Axis {
@@ -30,7 +34,7 @@ constexpr int kWeightBits = 22;
 
 inline double support_of(Filter filter) {
   if (filter == Filter::kBox) return 0.5;
-  return filter == Filter::kLanczos ? 3 : filter == Filter::kBicubic ? 2 : 1;
+  return filter == Filter::kLanczos ? 3 : filter == Filter::kBicubic || filter == Filter::kBicubicTorch ? 2 : 1;
 }
 
 inline double sinc(double x) { return x == 0 ? 1 : std::sin(x * M_PI) / (x * M_PI); }
@@ -42,6 +46,7 @@ inline double weight_at(Filter filter, double x) {
     case Filter::kHamming:  // Pillow's constants are floats.
       return far == 0 ? 1 : far < 1 ? sinc(far) * (0.54f + 0.46f * std::cos(far * M_PI)) : 0;
     case Filter::kBicubic:
+    case Filter::kBicubicTorch:
       if (far < 1) return (1.5 * far - 2.5) * far * far + 1;
       return far < 2 ? (((far - 5) * far + 8) * far - 4) * -0.5 : 0;
     case Filter::kLanczos: return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
@@ -75,6 +80,7 @@ class Taps {
     double span = axis.box_length > 0 ? axis.box_length : axis.length, scale = span / axis.resized;
     if (axis.length == axis.resized && axis.box_start == 0 && span == axis.length) filter = Filter::kCopy;
     if (filter == Filter::kNearest) add_up_positions(axis, scale);
+    bits_ = filter >= Filter::kBilinearTorch ? torchs_bits(axis, filter, scale) : kWeightBits;
     mixes.resize(axis.size);
     weights.clear();
     lowest = INT32_MAX, highest = 0;
@@ -137,24 +143,48 @@ class Taps {
     return int(std::min(position, axis.length - 1.0));
   }
 
-  int weigh(const Axis& axis, Filter filter, double scale, int u) {
+  struct Stretch {
+    int first, count;
+    double total;
+  };
+
+  // Leaves position u's weights in `real_`, before they are divided by their total.
+  Stretch filter_at(const Axis& axis, Filter filter, double scale, int u) {
     double stretch = std::max(scale, 1.0), reach = support_of(filter) * stretch, shrink = 1 / stretch;
     double centre = axis.box_start + (u + 0.5) * scale, total = 0;
     int first = int(std::clamp(centre - reach + 0.5, 0.0, axis.length - 1.0));
     int count = std::max(int(std::min<double>(centre + reach + 0.5, axis.length)) - first, 1);
     if (real_.size() < size_t(count)) real_.resize(count);
     for (int i = 0; i < count; ++i) total += real_[i] = weight_at(filter, (first + i - centre + 0.5) * shrink);
+    return {first, count, total == 0 ? 1 : total};
+  }
+
+  // torch keeps as many bits as let every weight of the axis fit an int16.
+  int torchs_bits(const Axis& axis, Filter filter, double scale) {
+    double largest = 0;
+    for (int u = 0; u < axis.resized; ++u) {
+      Stretch at = filter_at(axis, filter, scale, u);
+      largest = std::max(largest, *std::max_element(real_.begin(), real_.begin() + at.count) / at.total);
+    }
+    int bits = kWeightBits;
+    while (bits > 0 && largest * (1 << bits) + 0.5 >= 1 << 15) --bits;
+    return bits;
+  }
+
+  int weigh(const Axis& axis, Filter filter, double scale, int u) {
+    auto [first, count, total] = filter_at(axis, filter, scale, u);
     int skipped = 0;
     while (count > 1 && real_[count - 1] == 0) --count;
     while (skipped < count - 1 && real_[skipped] == 0) ++skipped;
     for (int i = skipped; i < count; ++i) {
-      double weight = (total == 0 ? real_[i] : real_[i] / total) * (1 << kWeightBits);
-      weights.push_back(int32_t(weight + std::copysign(0.5, weight)));
+      double weight = real_[i] / total * (1 << bits_);
+      weights.push_back(int32_t(weight + std::copysign(0.5, weight)) * (1 << (kWeightBits - bits_)));
     }
     return first + skipped;
   }
 
   std::vector<double> real_;
+  int bits_ = kWeightBits;
 };
 
 }  // namespace prefetch::pixels

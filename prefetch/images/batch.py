@@ -39,8 +39,9 @@ def image_places(leaves: list[Any]) -> list[int]:
 
 
 def restyled(images: torch.Tensor, dtype: torch.dtype | None, layout: torch.memory_format | None) -> torch.Tensor:
-    images = images.to(dtype=dtype, memory_format=layout or torch.preserve_format)
-    return images.contiguous(memory_format=layout) if layout else images
+    made = images.to(dtype=dtype, memory_format=layout or torch.preserve_format)
+    made = made.contiguous(memory_format=layout) if layout else made
+    return made if type(made) is type(images) else made.as_subclass(type(images))  # A tv_tensor loses its class.
 
 
 def takes_images_only(transform: Callable[..., Any]) -> bool:

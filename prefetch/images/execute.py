@@ -11,18 +11,16 @@ import torch
 
 from .backends.protocol import Backend, Memory, Target
 from .backends.reference import ReferenceBackend
+from .layout import layout_of
 from .levels import carrier
 from .program import Buffer, Member, Program, compile_program
 from .recorded import RecordedTensor
 from .sink import Sink
 
 
-def target_for(
-    buffer: Buffer, device: torch.device, dtype: torch.dtype | None = None, layout: torch.memory_format | None = None
-) -> Target:
-    flat = torch.empty(buffer.size, dtype=dtype or buffer.dtype, device=device)
-    channels_last = buffer.channels_last if layout in (None, torch.preserve_format) else layout == torch.channels_last
-    return Target(flat, buffer.image_channels, not channels_last, carrier(buffer.dtype))
+def target_for(buffer: Buffer, device: torch.device) -> Target:
+    flat = torch.empty(buffer.size, dtype=buffer.layout.written_as, device=device)
+    return Target(flat, buffer.image_channels, not buffer.layout.channels_last, carrier(buffer.dtype))
 
 
 def execute(program: Program, memory: Memory, targets: Sequence[Target], backend: Backend) -> None:
@@ -75,11 +73,10 @@ def compute(
     """The tensors before their mixes, made here and now. Their origins must need no device job."""
     slot, backend = _Bytes(), backend or ReferenceBackend()
     sink = Sink(slot)
-    program = compile_program(tensors, sink)
+    program = compile_program(tensors, [*map(layout_of, tensors)], sink)
     assert not sink.seal()
-    host = slot.joined()
-    packed = torch.from_numpy(host).to(device)
+    packed = torch.from_numpy(slot.joined()).to(device)
     targets = [target_for(buffer, packed.device) for buffer in program.buffers]
-    execute(program, Memory(packed, packed.new_empty(max(sink.scratch, 4)), packed, host), targets, backend)
+    execute(program, Memory(packed, packed.new_empty(max(sink.scratch, 4)), packed), targets, backend)
     made = {m.output.number: tensor_of(m, t) for buffer, t in zip(program.buffers, targets) for m in buffer.members}
     return [made[number] for number in range(len(tensors))]

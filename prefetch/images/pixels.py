@@ -10,8 +10,8 @@ from PIL import Image
 
 from .sink import Sink
 
-# The three kinds of device memory that a kernel can read pixels from.
-PACKED, SCRATCH, CACHE = range(3)
+# The three kinds of device memory that a kernel can read pixels from. The fourth is scratch memory that holds floats.
+PACKED, SCRATCH, CACHE, FLOAT_SCRATCH = range(4)
 
 _WORTH_FREEING = 1 << 20  # Bytes an image. Less is not worth a copy.
 

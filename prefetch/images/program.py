@@ -16,18 +16,20 @@ import numpy as np
 import torch
 
 from .backends.protocol import Launch
+from .layout import Layout, row_shape
 from .levels import Levels
 from .ops import OPS, erase, resample
+from .ops.op import pixel_bytes
 from .oversized import shrunk
-from .pixels import SCRATCH, Placed
+from .pixels import FLOAT_SCRATCH, SCRATCH, Placed
 from .recorded import Bulk, RecordedImage, RecordedTensor, windows_of
 from .sink import Sink
 from .view import View
 
 _ALIGNMENT = 256  # Of each tensor in its buffer, in elements. Compiled models expect aligned inputs.
 
-# Rows by the round in which they run, and their op.
-Tables = defaultdict[tuple[int, str], list[Sequence[float]]]
+# Rows by the round in which they run, their op, and whether it works on floats.
+Tables = defaultdict[tuple[int, str, bool], list[Sequence[float]]]
 
 
 class Output(NamedTuple):
@@ -48,10 +50,10 @@ class Member(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    dtype: torch.dtype
+    dtype: torch.dtype  # Of the recorded values.
+    layout: Layout
     size: int
     image_channels: int
-    channels_last: bool
     members: list[Member]
     launches: list[Launch]
     computed: list[tuple[tuple[int, int, int], int]]  # Images made on the CPU: (offset, height, width), packed offset.
@@ -62,23 +64,13 @@ class Program(NamedTuple):
     buffers: list[Buffer]
 
 
-def row_shape(tensor: RecordedTensor) -> tuple[int, int, int]:
-    if isinstance(tensor.rows, Bulk):
-        return tensor.shape[-3:]  # type: ignore[return-value]
-    row = tensor.rows[0]
-    channels = row.channels if isinstance(row, RecordedImage) else row.numel() // math.prod(tensor.shape[-2:])
-    return channels, tensor.shape[-2], tensor.shape[-1]
-
-
-def compile_program(tensors: Sequence[RecordedTensor], sink: Sink) -> Program:
+def compile_program(tensors: Sequence[RecordedTensor], layouts: Sequence[Layout], sink: Sink) -> Program:
     """Output n of the program is the n-th tensor."""
     compiler = _Compiler([image for tensor in tensors for image in tensor.images], sink)
     alike: dict[tuple[Any, ...], list[tuple[int, RecordedTensor]]] = defaultdict(list)
-    for number, tensor in enumerate(tensors):
-        # dtype= and memory_format= then apply to all of a buffer or to none of it.
-        style = (tensor.dtype, row_shape(tensor)[0], tensor.channels_last, len(tensor.shape), tensor.kind)
-        alike[style].append((number, tensor))
-    buffers = [compiler.buffer(members) for members in alike.values()]
+    for number, (tensor, layout) in enumerate(zip(tensors, layouts)):
+        alike[layout, tensor.dtype, row_shape(tensor)[0]].append((number, tensor))
+    buffers = [compiler.buffer(members, layout) for (layout, _, _), members in alike.items()]
     return Program(compiler.launches(compiler.rounds), buffers)
 
 
@@ -93,13 +85,12 @@ class _Compiler:
         self.rounds: Tables = defaultdict(list)
 
     def launches(self, tables: Tables) -> list[Launch]:
-        launches = []
-        for turn, op in sorted(tables):
-            table = np.array(tables[turn, op], dtype=np.float64)
-            launches.append(Launch(op, self._sink.put(table), len(table), table.shape[1], OPS[op].extent(table)))
-        return launches
+        return [
+            OPS[op].launch_of(np.array(tables[turn, op, in_floats], np.float64), in_floats, self._sink)
+            for turn, op, in_floats in sorted(tables)
+        ]
 
-    def buffer(self, tensors: list[tuple[int, RecordedTensor]]) -> Buffer:
+    def buffer(self, tensors: list[tuple[int, RecordedTensor]], layout: Layout) -> Buffer:
         tables: Tables = defaultdict(list)
         members, computed, size = [], [], 0
         for number, tensor in tensors:
@@ -109,7 +100,7 @@ class _Compiler:
             channels, height, width = row_shape(tensor)
             offsets = range(start, size, channels * height * width)
             if isinstance(tensor.rows, Bulk):
-                tables[0, resample.OP.name] += self._bulk_rows(tensor.rows, offsets)
+                tables[0, resample.OP.name, tensor.rows.in_floats] += self._bulk_rows(tensor.rows, offsets)
                 continue
             for offset, row in zip(offsets, tensor.rows, strict=True):
                 if isinstance(row, RecordedImage):
@@ -117,7 +108,7 @@ class _Compiler:
                 else:
                     values = row.as_subclass(torch.Tensor).reshape(-1).contiguous().view(torch.uint8)
                     computed.append(((offset, height, width), self._sink.put(values.numpy())))
-        return Buffer(tensor.dtype, size, channels, tensor.channels_last, members, self.launches(tables), computed)
+        return Buffer(tensor.dtype, layout, size, channels, members, self.launches(tables), computed)
 
     def _table_of(self, levels: Levels) -> int:
         if levels not in self._levels:
@@ -133,9 +124,10 @@ class _Compiler:
 
     def _add_image(self, recorded: RecordedImage, offset: int, tables: Tables) -> None:
         view, placed = self._add_steps(recorded)
-        tables[0, resample.OP.name].append(resample.row(view, placed, offset, self._table_of(recorded.levels)))
+        row = resample.row(view, placed, offset, self._table_of(recorded.levels))
+        tables[0, resample.OP.name, recorded.in_floats].append(row)
         for turn, erasure in enumerate(recorded.erasures, 1):
-            tables[turn, erase.OP.name].append(erase.row(recorded, erasure, offset, self._sink))
+            tables[turn, erase.OP.name, False].append(erase.row(recorded, erasure, offset, self._sink))
 
     def _add_steps(self, recorded: RecordedImage) -> tuple[View, Placed]:
         """Add all but the image's last view to the rounds, and return that one with its input."""
@@ -144,17 +136,21 @@ class _Compiler:
             steps, last = recorded.steps, View.whole(last.height, last.width)
         if not steps:
             return last, placed
+        floats_from = len(steps) if recorded.floats_from is None else recorded.floats_from
+        sizes = [pixel_bytes(turn >= floats_from) * step.height * step.width for turn, step in enumerate(steps)]
         # Steps take turns at two images.
-        sizes = [4 * max(step.height * step.width for step in steps[turn::2]) for turn in range(len(steps[:2]))]
-        targets = [self._sink.allocate_scratch(size) for size in sizes]
+        targets = [self._sink.allocate_scratch(max(sizes[turn::2])) for turn in range(len(steps[:2]))]
         for turn, step in enumerate(steps):
-            target = targets[turn % 2]
+            target, in_floats = targets[turn % 2], turn >= floats_from
             if isinstance(step, View):
-                self.rounds[turn, resample.OP.name].append(resample.row(step, placed, target, -1))
+                self.rounds[turn, resample.OP.name, in_floats].append(resample.row(step, placed, target, -1))
             else:
                 before = steps[turn - 1]
                 data = (0, 0) if step.data is None else (self._sink.put(step.data), step.data.nbytes)
                 shapes = (step.height, step.width, before.height, before.width)
-                self.rounds[turn, step.op].append((placed.origin, target, *shapes, *data, *step.parameters))
-            placed = Placed(SCRATCH, target, 4 * step.width, 4, 1)
+                self.rounds[turn, step.op, in_floats].append((placed.origin, target, *shapes, *data, *step.parameters))
+            pixel = pixel_bytes(in_floats)
+            placed = Placed(
+                FLOAT_SCRATCH if in_floats else SCRATCH, target, pixel * step.width, pixel, 4 if in_floats else 1
+            )
         return last, placed

@@ -7,28 +7,29 @@ library calls that they stand for, which give the stock result if code on the CP
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from .closeness import EXACT, JUMP, Closeness
 from .levels import RAW, Levels
 from .mixes import mix
 from .pixels import Pixels, Placed, Window, snapshot
 from .record.active import Suspended
 from .sink import Sink
-from .view import VALUE, View
+from .view import SUPPORT, VALUE, View
 
 PIL, TENSOR = range(2)
-
-# How far one inexact op may be from the stock result, in levels. docs/images.md promises it.
-INEXACT_LEVELS = 2
 
 
 class Unsupported(Exception):
     """The device cannot do this call. The message completes "<transform> ..."."""
+
+
+class TooInexact(Unsupported):
+    """The device could do it, but not within the bounds of closeness.py."""
 
 
 class Step(NamedTuple):
@@ -73,8 +74,8 @@ class RecordedImage(NamedTuple):
     levels: Levels
     erasures: tuple[Erasure, ...] = ()
     names: tuple[str, ...] = ()  # Of the transforms that made the calls.
-    exact: bool = True  # Whether the steps give the stock result bit for bit.
-    bound: float = 0  # If not, how many levels they may be off.
+    closeness: Closeness = EXACT
+    floats_from: int | None = None  # The view from which on levels are float32, and so keep their fractions.
     is_mask: bool = False
     calls: tuple[Call, ...] = ()
     parent: RecordedImage | None = None  # The value before the last call, if its pixels are still there.
@@ -96,6 +97,15 @@ class RecordedImage(NamedTuple):
         return self.steps[0]  # type: ignore[return-value]
 
     @property
+    def exact(self) -> bool:
+        """Whether the steps give the stock result bit for bit."""
+        return self.closeness == EXACT
+
+    @property
+    def in_floats(self) -> bool:
+        return self.floats_from is not None
+
+    @property
     def is_raw(self) -> bool:
         return self.levels is RAW[self.channels]
 
@@ -113,11 +123,17 @@ class RecordedImage(NamedTuple):
     def lowered(self, lowering: Callable[..., RecordedImage], call: Call) -> RecordedImage:
         """This image after the call. Raises Unsupported if the lowering cannot express it."""
         result = lowering(self.followed_by(call), *call.args, **call.kwargs)
-        if not result.origin.held or result.is_mask or not result.first_view.shrinks_a_large_photo:
+        view = result.first_view
+        if result.is_mask or not view.shrinks_a_large_photo:
+            return result
+        # The worker shrinks it, and knows only whole levels.
+        if (result.floats_from == 0 and view.method in SUPPORT) or (
+            result.origin.held and result.levels.dtype != torch.uint8
+        ):
+            raise TooInexact("shrinks a large photo that is already float; put it before ToTensor or ToDtype")
+        if not result.origin.held:
             return result
         # Kept until the batch is packed, the decoded photos would take gigabytes.
-        if result.levels.dtype != torch.uint8:
-            raise Unsupported("shrinks a large photo that is already float; put it before ToTensor or ToDtype")
         small = snapshot(result.replay())
         return RecordedImage.of(small, result.form, small.channels, small.height, small.width)._replace(
             names=self.names
@@ -130,13 +146,14 @@ class RecordedImage(NamedTuple):
         if self.has_value_padding:
             raise Unsupported("comes after padding with a value that no pixel can have; pad last, or before Normalize")
 
-    def after_op(self, exact: bool, gain: float) -> RecordedImage:
-        """Accounts for an op that turns an error of one level into at most `gain`."""
-        if exact and self.exact:
-            return self
-        return self._replace(
-            exact=False, bound=(0 if self.exact else (self.bound or INEXACT_LEVELS) * gain) + INEXACT_LEVELS
-        )
+    def after_op(self, own: Closeness, gain: float) -> RecordedImage:
+        """See Closeness.then."""
+        if gain == JUMP and not self.closeness.only_at_ties:
+            raise TooInexact(
+                "would magnify the rounding of an earlier step on tensors; put it first, or use both on the PIL image"
+            )
+        closeness = self.closeness.then(own, gain, in_floats=self.in_floats)
+        return self if closeness is self.closeness else self._replace(closeness=closeness)
 
     def push(
         self,
@@ -144,13 +161,23 @@ class RecordedImage(NamedTuple):
         *parameters: float,
         size: tuple[int, int] | None = None,
         data: np.ndarray | None = None,
-        exact: bool = True,
-        gain: float = math.inf,
+        closeness: Closeness = EXACT,
+        gain: float = JUMP,
     ) -> RecordedImage:
         """One more step. It works on levels, so see to it first that they mean what the op needs (ops/lookup.py)."""
         self.require_open()
         height, width = size or (self.height, self.width)
-        return self.with_steps((*self.steps, Step(op, height, width, parameters, data))).after_op(exact, gain)
+        return self.with_steps((*self.steps, Step(op, height, width, parameters, data))).after_op(closeness, gain)
+
+    def as_floats(self) -> RecordedImage:
+        """The same image, with levels that later steps will not round."""
+        if self.in_floats:
+            return self
+        self.require_open()
+        steps, last = self.steps, self.steps[-1]
+        if type(last) is not View or last.method in SUPPORT:  # That resize has to round.
+            steps = (*steps, View.whole(self.height, self.width))
+        return self._replace(steps=steps, floats_from=len(steps) - 1)
 
     def replay(self) -> Any:
         """The image that the stock code would have made."""
@@ -190,6 +217,7 @@ class Bulk(NamedTuple):
     """All the rows of a tensor at once, for a batch that no code of the user's will see."""
 
     levels: Levels
+    in_floats: bool
     place: Callable[[Sink], tuple[View, Placed]]  # Their numbers are arrays, with an element an image.
 
 

@@ -16,16 +16,17 @@ from torch.utils.data import get_worker_info
 
 from .backends.protocol import Backend, Launch, Memory, Target
 from .backends.reference import ReferenceBackend
+from .closeness import INEXACT_LEVELS, OUTLIERS
 from .execute import compute, execute
 from .ops import OPS
 from .pixels import Part
 from .program import Program
-from .recorded import INEXACT_LEVELS, Bulk, RecordedImage, RecordedTensor, Step
+from .recorded import Bulk, RecordedImage, RecordedTensor, Step
 from .setup import ImageSetup
 from .sink import Sink
 
 _IMAGES = 4
-_OUTLIERS = 0.005  # The share of an inexact image's values that may be beyond the bound.
+_FLOAT_LEVELS = 0.1  # What float32 loses in a large warp. It counts only for an image that is all but flat.
 # Which of a process's batches carry samples. The later two are in case the first was read ahead and then dropped.
 _TURNS = (0, 8, 64)
 
@@ -38,6 +39,7 @@ class Tolerance(NamedTuple):
     level: float  # The most that one level changes a value.
     levels: float
     outliers: float
+    of_range: float = 0  # A share of the stock image's own range, which is allowed on top.
 
     def excess(self, got: torch.Tensor, want: torch.Tensor) -> float:
         """The largest difference in levels if the two are too far apart, else 0."""
@@ -47,9 +49,10 @@ class Tolerance(NamedTuple):
         got, want = got.double().nan_to_num(), want.to(got.dtype).double().nan_to_num()
         # A vectorised function may round its last bit differently in a table and in an image.
         allowed = (self.levels * self.level if self.levels else 0) + 2 * max(floats, default=0) * want.abs()
+        allowed += self.of_range * (want.max() - want.min())
         difference = (got - want).abs()
-        beyond = (difference > allowed).double().mean().item()
-        return difference.max().item() / (self.level or 1) if beyond > self.outliers else 0
+        beyond, may_be = int((difference > allowed).sum()), math.ceil(self.outliers * want[0].numel()) * len(want)
+        return difference.max().item() / (self.level or 1) if beyond > may_be else 0
 
 
 class Sample(NamedTuple):
@@ -64,12 +67,13 @@ class Sample(NamedTuple):
 
 
 def tolerance_of(image: RecordedImage) -> Tolerance:
+    level, closeness = image.levels.slope, image.closeness
     if image.exact:
-        return Tolerance(image.levels.steepest, 0, 0)
-    # Half-precision tensors are rounded after every stock op.
-    dtype = image.levels.dtype
-    rounding = 255 * len(image.calls) * torch.finfo(dtype).eps if dtype.is_floating_point else 0
-    return Tolerance(image.levels.steepest, (image.bound or INEXACT_LEVELS) + rounding, _OUTLIERS)
+        return Tolerance(level, 0, 0)
+    outliers = OUTLIERS if closeness.has_outliers else 0
+    if image.in_floats:
+        return Tolerance(level, closeness.levels + _FLOAT_LEVELS, outliers, INEXACT_LEVELS / 255)
+    return Tolerance(level, closeness.levels, outliers)
 
 
 def _name(image: RecordedImage) -> str:
@@ -110,7 +114,7 @@ def finish(setup: ImageSetup) -> None:
 
 
 def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup) -> list[Sample]:
-    """A few images with a known bound, of as many kinds as there are. Most batches, and other workers, give none."""
+    """A few images without outliers, of as many kinds as there are. Most batches, and other workers, give none."""
     worker, count = get_worker_info(), _counts.get(id(setup), 0)
     if setup.device.type != "cuda" or (worker is not None and worker.id):
         return []
@@ -122,7 +126,7 @@ def samples_of(tensors: Sequence[RecordedTensor], sink: Sink, setup: ImageSetup)
         for number, tensor in enumerate(tensors)
         if not isinstance(tensor.rows, Bulk)
         for at, row in enumerate(tensor.rows)
-        if isinstance(row, RecordedImage) and row.bound < math.inf
+        if isinstance(row, RecordedImage) and not row.closeness.has_outliers
     ]
     samples: list[Sample] = []
     covered: set[tuple[int, str]] = set()
@@ -167,7 +171,7 @@ class SelfCheck:
             step = f"The step is {sample.suspect}, which this version of its library does in a way that we do not know"
             if not sample.suspect:
                 comparing = _Comparing(backend)
-                execute(program, memory._replace(host=memory.packed.cpu().numpy()), targets, comparing)
+                execute(program, memory, targets, comparing)
                 step = f"The step is the {comparing.culprit} kernel" if comparing.culprit else "No single step shows it"
             return (
                 f"an image that the GPU made by {sample.steps} differs from the stock result "
@@ -197,8 +201,9 @@ class _Comparing:
         if target is None or spare_target is None:
             # An op may leave anything in the image that it read.
             pairs = zip(OPS[launch.op].results(launch, memory), OPS[launch.op].results(launch, spare))
-            differs = any((one.int() - other.int()).abs().max() > 1 for one, other in pairs)
+            differs = any((one.float() - other.float()).abs().max() > 1 for one, other in pairs)
         else:
-            differs = not torch.equal(target.flat, spare_target.flat)
+            share = 1e-2 if launch.in_floats else 0
+            differs = not torch.allclose(target.flat.double(), spare_target.flat.double(), share, share, True)
         if differs:
             self.culprit = launch.op

@@ -81,11 +81,9 @@ class ImageSetup:
         return not self.in_worker or ((example.exact or not self.exact) and canvas.can_draw(example))
 
     def worker_backend(self) -> NativeBackend | None:
-        options = self.options
         if not self.in_worker:
             return None
-        is_asked_for = not self.exact or options.augment is not None
-        return NativeBackend(self.exact, is_asked_for, options.dtype, options.memory_format)
+        return NativeBackend(self.exact, is_asked_for=not self.exact or self.options.augment is not None)
 
 
 def _missing_for_gpu_decoding() -> str:

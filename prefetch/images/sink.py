@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 _ALIGNMENT = 64
 
-# Called once the device has finished the batch. It returns whether it has changed pixels in scratch memory, in
-# which case the batch's launches run again.
-Confirm = Callable[[], bool]
+# Work that has to hear from the device. It yields True whenever it cannot go on until the device has finished what is
+# queued, and is taken up again in a later next(), with the side stream current.
+Steps = Iterator[bool]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Context:
 class DeviceJob(Protocol):
     """Runs on the side stream before the batch's launches. It is pickled, so its table belongs in the slot."""
 
-    def run(self, memory: Memory, context: Context) -> Confirm | None: ...
+    def run(self, memory: Memory, host: np.ndarray, context: Context) -> Steps | None:
+        """`host` is the slot, which may be read only until this returns. The launches wait for the steps."""
 
 
 class Prelude(Protocol):

@@ -13,8 +13,10 @@ from .pixels import Window
 
 # Pillow's nearest differs from both of torch's in how it rounds.
 COPY, BILINEAR, BICUBIC, NEAREST_PILLOW, NEAREST_TORCH, NEAREST_EXACT, LANCZOS, BOX, HAMMING = range(9)
+# For uint8 tensors torch has Pillow's filters, but with only 15 bits for the largest weight of each axis.
+BILINEAR_TORCH, BICUBIC_TORCH = 9, 10
 # How far each filter reaches, in pixels of the smaller image.
-SUPPORT = {BILINEAR: 1.0, BICUBIC: 2.0, LANCZOS: 3.0, BOX: 0.5, HAMMING: 1.0}
+SUPPORT = {BILINEAR: 1.0, BICUBIC: 2.0, LANCZOS: 3.0, BOX: 0.5, HAMMING: 1.0, BILINEAR_TORCH: 1.0, BICUBIC_TORCH: 2.0}
 # CONSTANT fills with a level. VALUE fills with an output value, so only an image's last step can have it.
 UNPADDED, CONSTANT, EDGE, REFLECT, SYMMETRIC, VALUE = range(6)
 
@@ -81,16 +83,28 @@ class Axis(NamedTuple):
         width = 2 * SUPPORT[method] * (scale * (scale > 1) + (scale <= 1))
         return 1 + (-(-width // 1) + (method == BOX) - 1) * self.is_resized
 
-    def span(self, method: int, padding: int) -> tuple[int, int]:
-        """A range of the input that holds every pixel that is read."""
-        start, sign, length, resized, low, high, origin, step, size, box_start, box_length = self
+    def shown(self, padding: int) -> tuple[int, int]:
+        """The first and last position of the resized image that the output takes a pixel from."""
+        low, high, origin, step, size = self[4:9]
         first = origin if step > 0 else origin - size + 1
         last = first + size - 1
-        if first < low or last >= high:
-            if padding in (REFLECT, SYMMETRIC):
-                first, last = low, high - 1
-            else:
-                first, last = min(max(first, low), high - 1), max(min(last, high - 1), low)
+        if first >= low and last < high:
+            return first, last
+        if padding in (REFLECT, SYMMETRIC):
+            return low, high - 1
+        return min(max(first, low), high - 1), max(min(last, high - 1), low)
+
+    def split(self, padding: int) -> tuple[Axis, Axis]:
+        """Two axes that together do the same: one that resizes just what is shown, and one that flips and pads that."""
+        first, last = self.shown(padding)
+        count = last + 1 - first
+        resizing = self._replace(low=first, high=last + 1, origin=first, step=1, size=count)
+        return resizing, Axis(0, 1, count, count, 0, count, self.origin - first, self.step, self.size)
+
+    def span(self, method: int, padding: int) -> tuple[int, int]:
+        """A range of the input that holds every pixel that is read."""
+        start, sign, length, resized, _, _, _, _, _, box_start, box_length = self
+        first, last = self.shown(padding)
         if length != resized or box_length:
             scale = (box_length or length) / resized
             reach = SUPPORT.get(method, 1) * max(scale, 1) + 1

@@ -51,6 +51,7 @@ class BatchStats:
     queued: float = 0.0  # Seconds that it waited for a core.
     worker: int | None = None
     restarts: int = 0  # Of workers, since the batch before.
+    kept_exact: bool = False  # Whether a step stayed on the CPU only so that its result would be close enough.
 
     def place(self, name: str, where: str, reason: str = "") -> None:
         self.transforms.setdefault(name, set()).add((where, reason))

@@ -60,7 +60,7 @@ class Checks:
     def _check_first(self, source: Source, batch: Batch, meter: Meter, is_gpu: bool) -> None:
         transforms, offload = meter.total.transforms, self._options.offload
         dataset, has_moved = getattr(source.loader, "dataset", None), bool(offloaded(transforms))
-        if offload is True and not has_moved:
+        if offload is True and not has_moved and not (batch.stats and batch.stats.kept_exact):
             raise ValueError(f"offload=True, but nothing can move: {reason_for(source, meter.total)}.")
         if not is_gpu or not (transforms or image_places(batch.tensors)):
             return

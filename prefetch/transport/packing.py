@@ -13,6 +13,7 @@ import torch
 from ..epochs.schedule import Task
 from ..images.packing import ImageWork, Output, pack_images
 from ..images.setup import ImageSetup
+from ..images.sink import Steps
 from ..monitor.stats import BatchStats
 from .host_memory import HostMemory
 from .stream import Event, Marks
@@ -58,6 +59,7 @@ class Packed(NamedTuple):
     leaves: list[Plain | Output | torch.Tensor]
     size: int = 0  # The bytes to copy to the device.
     images: ImageWork | None = None
+    restyled: Sequence[int] | None = None  # The places of the tensors that get `dtype=`, if they are known already.
 
 
 class PackedElsewhere(NamedTuple):
@@ -82,10 +84,10 @@ class Batch:
     # Once it is staged: its tensors on the device, and the events around the work on them.
     tensors: list[torch.Tensor] = field(default_factory=list)
     done: Marks = _NO_MARKS
-    images: Sequence[int] | None = None  # The places of the tensors that get `dtype=`, if they are known already.
-    # Between the two steps of staging: the event that the second waits for, and what it must call first.
+    restyled: Sequence[int] | None = None  # As in Packed.
+    # Until it is finished: the event that its next step waits for, and the steps that its images still need.
     unfinished: Event | None = None
-    confirm: Callable[[], None] | None = None
+    steps_left: Steps | None = None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -131,7 +133,7 @@ def pack(
 ) -> Packed:
     """`direct(tensor)` gives a tensor that is to go round the slot, or None."""
     started, itemised = time.perf_counter(), stats.itemised()
-    images, work = pack_images(tensors, writer, stats, setup)
+    images, restyled, work = pack_images(tensors, writer, stats, setup)
     leaves: list[Any] = []
     for tensor in images:
         if isinstance(tensor, Output):
@@ -140,6 +142,5 @@ def pack(
         kept = None if is_plain(tensor) and writer.holds(tensor) else direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)
     stats.collate += time.perf_counter() - started - (stats.itemised() - itemised)
-    return Packed(
-        leaves, writer.allocate(0, 0)[0] if writer.size else 0, work
-    )  # Aligned, so that any dtype can view it.
+    size = writer.allocate(0, 0)[0] if writer.size else 0  # Aligned, so that any dtype can view it.
+    return Packed(leaves, size, work, restyled)

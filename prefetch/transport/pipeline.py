@@ -76,15 +76,15 @@ class Pipeline:
             self._stage_one(True)
         due = staged.popleft()
         self.feed.delivered()
-        if due.unfinished is not None:
+        while due.unfinished is not None:
             self._stream.wait_for(due.unfinished)
             self._stager.finish(due)
         # Batches are finished in order, and before later ones are queued in front of their last events.
         for batch in staged:
-            if batch.unfinished is not None:
-                if batch.confirm is not None and not batch.unfinished.query():
-                    break
+            if batch.unfinished is not None and (batch.steps_left is None or batch.unfinished.query()):
                 self._stager.finish(batch)
+            if batch.unfinished is not None:
+                break
         while due.task.batches and len(staged) < self._ahead and self._stage_one(False):
             pass
         return due

@@ -1,10 +1,12 @@
-"""The one module that talks to CUDA streams.
+"""The one module that talks to CUDA streams, with script_streams.py.
 
 All of it runs on the caller's thread, inside next(). What always holds:
 
-- The caller's stream waits for a batch's own event, never for the whole side stream.
-- Every delivered tensor is recorded on the stream that gets it, so that the side stream does not
+- The script's streams wait for a batch's own event, never for the whole side stream.
+- Every delivered tensor is recorded on the script's streams, so that the side stream does not
   reuse its memory while the model reads it.
+- For the sake of streams that we cannot see, a batch is complete when it is delivered, unless the
+  side stream may be waiting for the caller's. And run.py holds it until the next one is asked for.
 - The host gets only a few batches ahead of the caller's stream, which bounds that memory. It waits
   for the caller's stream at no other time.
 - An event is recorded again only once it is complete, and on the stream that it was on. Whoever
@@ -25,6 +27,7 @@ from torch import cuda
 from .._torch_private import current_stream_handle
 from ..monitor.stats import TRACED_BATCHES, Span, Times
 from .host_syncs import SyncWatch
+from .script_streams import script_streams
 from .stream import NOTHING, Context, Event, Marks
 
 _SPIN_SECONDS = 2e-4
@@ -37,23 +40,26 @@ _SETTLED_TOGETHER = 16
 _shared: dict[torch.device, list[tuple[cuda.Stream, weakref.WeakSet[SideStream]]]] = {}
 
 
-def _least_used(device: torch.device, user: SideStream) -> cuda.Stream:
+def _least_used(device: torch.device, user: SideStream) -> tuple[cuda.Stream, weakref.WeakSet[SideStream]]:
     streams = _shared.setdefault(device, [])
     if len(streams) < _STREAMS_A_DEVICE and all(users for _, users in streams):
         streams.append((cuda.Stream(device), weakref.WeakSet()))
     stream, users = min(streams, key=lambda entry: len(entry[1]))
     users.add(user)
-    return stream
+    return stream, users
 
 
 class SideStream:
     is_async = True
+    follows_caller = False  # Whether it has ever made the side stream wait for the caller's.
 
     def __init__(self, device: torch.device, depth: int) -> None:
         self.times = Times()
         self._device = device
         self._index = device.index
-        self._side = _least_used(device, self)
+        self._side, self._sharers = _least_used(device, self)
+        self._script = script_streams(device)
+        self._script.leave_out(self._side)
         self._caller = cuda.current_stream(device)
         self._caller_handle = self._caller.cuda_stream
         self._lead = depth + 2
@@ -87,8 +93,9 @@ class SideStream:
 
     def move(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if not all(tensor.is_cpu for tensor in tensors):
-            self._side.wait_stream(self._caller)  # It may still be writing them.
-            self._record(tensors, self._side)
+            self._follow_caller()  # It may still be writing them.
+            for part in self._parts_here(tensors):
+                part.record_stream(self._side)
         return [(_pinned(part) if part.is_cpu else part).to(self._device, non_blocking=True) for part in tensors]
 
     def mark(self) -> cuda.Event:
@@ -105,7 +112,7 @@ class SideStream:
                 time.sleep(min(waited / 4, 0.005))
 
     def after_caller(self, name: str) -> Context:
-        self._side.wait_stream(self._caller)
+        self._follow_caller()
         return self._watches.get(name) or self._watches.setdefault(name, SyncWatch(name))
 
     def arrive(self) -> None:
@@ -122,8 +129,14 @@ class SideStream:
 
     def hand_over(self, marks: Marks, tensors: Sequence[torch.Tensor], *, counted: bool) -> None:
         self._see_caller()
-        self._caller.wait_event(marks.done)  # type: ignore[arg-type]
-        self._record(tensors, self._caller)
+        done: Any = marks.done
+        self._caller.wait_event(done)
+        parts = self._parts_here(tensors)
+        for part in parts:
+            part.record_stream(self._caller)
+        self._script.hand_over(self._side, done, parts)
+        if not any(sharer.follows_caller for sharer in self._sharers):
+            self.wait_for(done)
         if self._arrived is not None:
             self._deliveries.append((self._arrived, marks, counted))
             self._arrived = None
@@ -169,11 +182,12 @@ class SideStream:
             self._caller = cuda.current_stream(self._device)
             self._caller_handle = self._caller.cuda_stream
 
-    def _record(self, tensors: Sequence[torch.Tensor], stream: cuda.Stream) -> None:
-        for tensor in tensors:
-            if tensor.device == self._device:
-                for part in _parts(tensor):
-                    part.record_stream(stream)
+    def _follow_caller(self) -> None:
+        self.follows_caller = True
+        self._side.wait_stream(self._caller)
+
+    def _parts_here(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [part for tensor in tensors if tensor.device == self._device for part in _parts(tensor)]
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
-"""Puts a batch on the device in two steps: one copy and the programs, then `batch_transform=` and the final dtype.
+"""Puts a batch on the device: one copy and the programs, then `batch_transform=` and the final dtype.
 
-Between the two, a batch whose images must be confirmed waits for the device, while next() goes on without it.
+A batch whose images have to hear from the device takes several steps, and next() goes on without it in between.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Stager:
-    """Neither step raises: an error is kept for the batch's turn."""
+    """No step raises: an error is kept for the batch's turn."""
 
     def __init__(self, options: Options, device: torch.device, stream: Stream, runner: ImageRunner) -> None:
         self._options = options
@@ -41,7 +41,7 @@ class Stager:
         self._beyond = None if device.type in ("cpu", "cuda") else device
 
     def stage(self, batch: Batch, ring: Ring | None, *, finishes: bool) -> None:
-        """Takes over the batch's slot. If it `finishes`, it takes the second step too, unless that has to wait."""
+        """Takes over the batch's slot. If it `finishes`, it goes on until it has to wait."""
         stream, contents, clock = self._stream, batch.packed, time.perf_counter()
         try:
             if contents is not None and batch.error is None:
@@ -50,12 +50,12 @@ class Stager:
                         self._move(batch, contents)
                     else:
                         self._unpack(batch, contents, *batch.memory)
-                    if finishes and (batch.confirm is None or not stream.is_async):
+                    if finishes and batch.steps_left is None:
                         self._finish(batch)
                     else:
                         batch.unfinished = stream.mark()
         except Exception as error:
-            batch.error, batch.confirm = error, None
+            batch.error, batch.steps_left = error, None
         finally:
             batch.memory = batch.packed = None
             if ring is not None and batch.slot is not None:
@@ -64,13 +64,17 @@ class Stager:
             stream.times.augment += time.perf_counter() - clock
 
     def finish(self, batch: Batch) -> None:
-        """The second step, once the `unfinished` event is complete."""
+        """The next step, once the `unfinished` event is complete. It leaves a new event if it was not the last."""
         batch.unfinished = None
         try:
             with self._stream.staging():
-                self._finish(batch)
+                if batch.steps_left is not None and next(batch.steps_left, False):
+                    batch.unfinished = self._stream.mark()
+                else:
+                    batch.steps_left = None
+                    self._finish(batch)
         except Exception as error:
-            batch.error = error
+            batch.error, batch.steps_left = error, None
 
     def _move(self, batch: Batch, contents: Packed) -> None:
         leaves: list[Any] = contents.leaves
@@ -84,12 +88,9 @@ class Stager:
         packed = stream.upload(host[: contents.size])
         batch.done = Marks(started, stream.mark(), None)
         outputs: list[torch.Tensor] = []
+        batch.restyled = contents.restyled
         if contents.images is not None:
-            # Kernels write images in the wanted dtype and layout at once, unless a batch_transform comes first.
-            places = image_places(leaves) if self._restyles and self._options.batch_transform is None else ()
-            numbers = [leaf.number for at in places if isinstance(leaf := leaves[at], Output)]
-            batch.images = places or None
-            outputs, batch.confirm = self._runner.run(contents.images, packed, array, numbers)
+            outputs, batch.steps_left = self._runner.run(contents.images, packed, array)
         for leaf in leaves:
             if isinstance(leaf, Plain):
                 batch.tensors.append(leaf.out_of(packed, self._host, self._beyond))
@@ -99,15 +100,13 @@ class Stager:
                 batch.tensors += stream.move([leaf])
 
     def _finish(self, batch: Batch) -> None:
-        options, confirm, batch.confirm = self._options, batch.confirm, None
-        if confirm is not None:
-            confirm()
+        options = self._options
         if self._beyond is not None:
             batch.tensors = self._stream.move(batch.tensors)
         if options.batch_transform is not None:
             self._transform(options.batch_transform, batch)
         if self._restyles:
-            for place in batch.images or image_places(batch.tensors):
+            for place in image_places(batch.tensors) if batch.restyled is None else batch.restyled:
                 batch.tensors[place] = restyled(batch.tensors[place], options.dtype, options.memory_format)
         batch.done = Marks(batch.done.started, batch.done.copied, self._stream.mark())
 

@@ -47,7 +47,7 @@ Axis axis(int shift, int extent, bool resizes, bool pads) {
 }
 
 View view(int top, int left, int height, int width) {
-  View v{{}, {}, Filter(between(0, 8)), one_in(2), Padding(between(0, 5)), colour(), one_in(4)};
+  View v{{}, {}, Filter(between(0, 10)), one_in(2), Padding(between(0, 5)), colour(), one_in(4)};
   v.rows = axis(top, height, v.filter != Filter::kCopy, v.padding != Padding::kNone);
   v.columns = axis(left, width, v.filter != Filter::kCopy, v.padding != Padding::kNone);
   if (v.transposed) std::swap(v.rows, v.columns);

@@ -1,38 +1,36 @@
 """Two simulated GPUs, on which the CUDA path runs where there is no real one. Its times mean nothing.
 
     with simulated_gpu.running() as gpu: ...
-    PYTHONPATH=tests python -m simulated_gpu [--interpret | --interpret-first N] script.py ...
+    PYTHONPATH=tests python -m simulated_gpu script.py ...
 
 Like real ones, they refuse tensors of mixed devices and keep a memory pool for each stream. Unlike real ones, they
-report in every run a race between streams or with the host, a missing record_stream, and a kernel's stray address.
-`gpu` in state.py has what a test may set and read. They have no CUDA graphs and no profiler, and see only the thread
-that switched them on.
+report in every run a race between streams, threads or with the host, a missing record_stream, and a stray address.
+Triton's kernels run as they are compiled for an H100; driver.py says how. `gpu` in state.py has what a test may set
+and read. They have no CUDA graphs and no profiler, and see only the thread that switched them on.
 """
 
 import contextlib
 import importlib.util
-import math
 import os
-import sys
 import types
 from unittest import mock
 
 import torch
 
-from . import kernels, memory, seam, streams, tensors
+from . import driver, memory, streams, tensors
 from .state import DEVICES, gpu
 
 __all__ = ["gpu", "prepare", "running"]
 
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _modes = contextlib.ExitStack()
 
 
 def prepare():
-    """Triton chooses its interpreter as it is imported, so this must come first."""
-    if os.environ.get("TRITON_INTERPRET") != "1" and "triton" in sys.modules:
-        raise RuntimeError("call simulated_gpu.prepare() before anything imports Triton, as torchvision does")
-    os.environ["TRITON_INTERPRET"] = "1"
+    """On a machine that has NVIDIA's driver, this must come before torch.cuda loads it."""
+    if _HAS_TRITON:
+        driver.load()
 
 
 def _reader(counter):
@@ -95,6 +93,7 @@ def _replacements():
     yield torch, "Generator", tensors.Generator
     yield torch.Tensor, "record_stream", tensors.record_stream
     yield torch._C, "_cuda_getCurrentRawStream", lambda index: streams.current_stream(index).cuda_stream
+    yield torch._C, "_cuda_setStream", streams.set_stream_by_id
     yield torch.cuda.nvtx, "range_push", lambda name: gpu.use("nvtx")
     yield torch.cuda.nvtx, "range_pop", lambda: None
     yield torch.accelerator, "is_available", lambda: False  # Or the DataLoader would pin, in a thread of its own.
@@ -102,23 +101,19 @@ def _replacements():
     yield _core.Mapping, "lock", memory.lock
     yield _core.Mapping, "unlock", memory.unlock
     yield _core.Mapping, "discard", lambda mapping, *args: memory.unlock(mapping) or discard(mapping, *args)
-    if importlib.util.find_spec("triton"):
-        from triton.runtime.interpreter import InterpretedFunction
-
-        yield InterpretedFunction, "run", kernels.checked(InterpretedFunction.run)
-        holder, name, reference = seam.image_kernels()
-        yield holder, name, kernels.by_reference(getattr(holder, name), reference)
 
 
 @contextlib.contextmanager
-def running(*, interprets=False):
-    """`interprets` is True or a number. It raises at the end for any fault not taken with `gpu.take_faults()`."""
+def running():
+    """It raises at the end for any fault not taken with `gpu.take_faults()`."""
     prepare()
     gpu.reset()
-    gpu.is_on, gpu.interprets, gpu.pid = True, math.inf if interprets is True else interprets, os.getpid()
+    gpu.is_on, gpu.pid = True, os.getpid()
     with contextlib.ExitStack() as patches:
         for holder, name, value in list(_replacements()):
             patches.enter_context(mock.patch.object(holder, name, value, create=True))
+        if _HAS_TRITON:
+            driver.install()
         try:
             with _modes:
                 _modes.enter_context(tensors.Calls())

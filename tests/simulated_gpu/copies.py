@@ -32,6 +32,9 @@ def account_for_copy(source, target, non_blocking):
     host = source if origin == CPU else target
     stream = run_on(destination if origin == CPU else origin, blocks_of(source), blocks_of(target))
     with unwatched():
+        if _is_dense(host):
+            gpu.uploaded += host.nbytes * (origin == CPU)
+            gpu.downloaded += host.nbytes * (origin != CPU)
         if not host.numel():
             return
         if not non_blocking:

@@ -54,11 +54,11 @@ class Block:
         weakref.finalize(storage, self._free).atexit = False
 
     def _free(self):
-        own = {}
+        own, waited_for = {}, [finished, *(stream.clock for stream in (self.stream, *self.recorded))]
         for stream, (tick, where) in (*self.writes.items(), *self.reads.items()):
             if stream is self.stream:
                 own[stream] = (tick, where)
-            elif stream not in self.recorded and tick > max(self.stream.clock.get(stream, 0), finished.get(stream, 0)):
+            elif all(tick > clock.get(stream, 0) for clock in waited_for):
                 gpu.faults.append(f"missing record_stream: memory is freed while another stream uses it at {where}")
         allocated[self.device.index] -= self.size
         free_at = max((stream.busy_until for stream in self.recorded), default=0)

@@ -30,14 +30,16 @@ class Gpu:
 
     def reset(self):
         # What a test may set.
-        self.interprets = 0  # How many more launches of image ops run in Triton's interpreter, not as their references.
+        # Programs run last first. That shows up a kernel that counts on the usual order, and is `settle`'s worst case.
+        self.runs_backwards = True
         self.capacity = 16 << 30  # Bytes on each device.
         self.late_polls = 0  # An event says this many times that it is not complete before it says that it is.
         # What a test may read.
         self.faults = []
         self.syncs = []  # The line of each call that would make the host wait for the device.
         self.counts = Counter()  # Calls by name: "launch", "op", "upload", "download", "page-lock", "Event" and so on.
-        self.kernels = Counter()  # Triton launches by the kernel's module and name.
+        self.uploaded = self.downloaded = 0  # Bytes.
+        self.work = []  # What each Triton launch did; see kernels.py.
         self.threads = set()
         # What torch.cuda keeps.
         self.device = 0

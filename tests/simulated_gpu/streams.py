@@ -17,7 +17,7 @@ _POOL = 32  # torch hands out this many streams in turn.
 _CYCLES_A_SECOND = 2e9
 
 finished = {}  # The clock of what the host knows to be complete.
-_streams, _current, _turns = {}, {}, defaultdict(itertools.count)
+_streams, _by_id, _current, _turns = {}, {}, {}, defaultdict(itertools.count)
 
 
 def _join(clock, other):
@@ -41,6 +41,16 @@ class Stream:
 
     def __repr__(self):
         return f"<stream {self.stream_id} of {self.device}>"
+
+    def __enter__(self):
+        """torch does this in C++, past torch.cuda.set_stream."""
+        self.outer.append(current_stream())
+        set_stream_by_id(self.stream_id, self.device_index, 1)
+        return self
+
+    def __exit__(self, *_):
+        outer = self.outer.pop()
+        set_stream_by_id(outer.stream_id, outer.device_index, 1)
 
     def queue(self):
         """One more piece of work, which comes after all that the host has seen finish."""
@@ -80,8 +90,10 @@ def _stream(index, priority, number):
     if (index, priority, number) not in _streams:
         stream = _streams[index, priority, number] = object.__new__(Stream)
         stream.device, stream.device_index, stream.priority = torch.device("cuda", index), index, priority
-        stream.cuda_stream = stream.stream_id = len(_streams) if number >= 0 else 0
-        stream.clock, stream.busy_until, stream.on_finish = {}, 0.0, []
+        stream.stream_id = len(_streams) if number >= 0 else 0
+        stream.cuda_stream = stream.stream_id << 8
+        stream.clock, stream.busy_until, stream.on_finish, stream.outer = {}, 0.0, [], []
+        _by_id[index, stream.stream_id] = stream
     return _streams[index, priority, number]
 
 
@@ -136,11 +148,15 @@ def current_stream(device=None):
     return _current.get(gpu.index_of(device)) or default_stream(device)
 
 
+def set_stream_by_id(stream_id, device_index, device_type):
+    gpu.use("set_stream")
+    gpu.device = device_index
+    _current[device_index] = _by_id[device_index, stream_id]
+
+
 def set_stream(stream):
     if stream is not None:
-        gpu.use("set_stream")
-        gpu.device = stream.device_index
-        _current[gpu.device] = stream
+        torch._C._cuda_setStream(stream_id=stream.stream_id, device_index=stream.device_index, device_type=1)
 
 
 def set_device(device):

@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from . import memory
 from .copies import account_for_copy
@@ -21,7 +22,9 @@ _SYNCING = {
     *("_unique2", "unique_dim", "unique_consecutive", "_linalg_check_errors"),
 }
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-_LARGEST_FILLED = 8 << 20
+# A GPU adds up products of half precision in float32. So does the CPU, but a hundred times as slowly as this way.
+_PRODUCTS = {"convolution", "convolution_backward", "addmm", "mm", "bmm"}
+_LARGEST_FILLED = 256 << 20
 
 
 class _Call:
@@ -119,7 +122,7 @@ class Ops(TorchDispatchMode):
 
     def _run(self, func, device, blocks, args, kwargs, is_random=False):
         with _drawing_on(device, kwargs.get("generator")) if is_random else contextlib.nullcontext():
-            result = func(*args, **kwargs)
+            result = _in_float32(func, args, kwargs) if func._opname in _PRODUCTS else func(*args, **kwargs)
         made = [tensor for tensor in tensors_in([result]) if not blocks_of(tensor)]
         for tensor in made:
             adopt(tensor, device)
@@ -133,6 +136,24 @@ class Ops(TorchDispatchMode):
             reads = [] if func._opname.endswith("_like") or func._opname.startswith("new_") else blocks
             memory.run_on(device, itertools.chain(*reads), [block for tensor in written for block in blocks_of(tensor)])
         return result
+
+
+def _in_float32(func, args, kwargs):
+    dtype = args[0].dtype
+    if (
+        dtype not in (torch.float16, torch.bfloat16)
+        or any(tensor.dtype != dtype for tensor in tensors_in(args))
+        or kwargs
+    ):
+        return func(*args, **kwargs)
+    return tree_map_only(Tensor, lambda made: made.to(dtype), func(*tree_map_only(Tensor, Tensor.float, args)))
+
+
+def _autocast():
+    """CUDA's autocast does not see tensors that are really on the CPU, so the CPU's takes its place."""
+    if not torch.is_autocast_enabled("cuda"):
+        return contextlib.nullcontext()
+    return torch.autocast("cpu", torch.get_autocast_dtype("cuda"))
 
 
 @contextlib.contextmanager
@@ -241,7 +262,7 @@ class Calls(TorchFunctionMode):
         if func in _FROM_DATA:
             return _move(func(*args, **kwargs), device)
         if device == origin or first is None:
-            with _in_call(device=device):
+            with _in_call(device=device), _autocast():
                 return func(*args, **kwargs)
         with _in_call(is_moving=True):  # Such as zeros_like(tensor, device=another).
             made = func(*args, **kwargs)

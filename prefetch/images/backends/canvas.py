@@ -16,7 +16,7 @@ from ..levels import RAW, Levels
 from ..ops import colour, homography
 from ..pixels import Window
 from ..recorded import RecordedImage, Step
-from ..view import Axis, View
+from ..view import VALUE, Axis, View
 from . import pillow_check
 
 if TYPE_CHECKING:
@@ -65,6 +65,8 @@ def _is_trusted(op: str) -> bool:
 
 
 def can_draw(recorded: RecordedImage) -> bool:
+    if recorded.in_floats:
+        return False
     for step in recorded.steps:
         if type(step) is Step:
             if step.op not in _RUN or (step.op in _IS_PILLOWS and not _IS_PILLOWS[step.op](step.parameters)):
@@ -104,15 +106,19 @@ def draw(
             _RUN[step.op](canvas, step)
         else:
             canvas.resample(step)
-    canvas.store(table_of(recorded.levels, dtype), out)
-    if recorded.has_value_padding:
-        view: View = recorded.steps[-1]  # type: ignore[assignment]
-        values = torch.tensor(view.fill[: len(out)], dtype=torch.float64, device="cpu").to(recorded.levels.dtype)
-        fill = bits_of(values.to(dtype))[:, None, None]
-        out[:, _is_padding(view.rows)] = fill
-        out[:, :, _is_padding(view.columns)] = fill
+    store(canvas, recorded.steps[-1], recorded.levels, out, dtype)
     for top, left, height, width, values in recorded.erasures:
         out[:, top : top + height, left : left + width] = bits_of(values.to(dtype))
+
+
+def store(canvas: Canvas, last: View | Step, levels: Levels, out: np.ndarray, dtype: torch.dtype) -> None:
+    """Writes the values of the canvas's levels, and those that its `last` step pads with."""
+    canvas.store(table_of(levels, dtype), out)
+    if isinstance(last, View) and last.padding == VALUE:
+        values = torch.tensor(last.fill[: len(out)], dtype=torch.float64, device="cpu").to(levels.dtype)
+        fill = bits_of(values.to(dtype))[:, None, None]
+        out[:, _is_padding(last.rows)] = fill
+        out[:, :, _is_padding(last.columns)] = fill
 
 
 def _is_padding(axis: Axis) -> np.ndarray:
@@ -124,5 +130,5 @@ def resample(pixels: np.ndarray, window: Window, view: View) -> np.ndarray:
     """What a view makes of the window of its input. Both are height x width x channels."""
     canvas, out = new_canvas(), np.empty((view.height, view.width, pixels.shape[2]), np.uint8)
     load(canvas, pixels, window, view)
-    canvas.store(table_of(RAW[pixels.shape[2]], torch.uint8), out.transpose(2, 0, 1))
+    store(canvas, view, RAW[pixels.shape[2]], out.transpose(2, 0, 1), torch.uint8)
     return out

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from ...monitor.stats import CPU, DEVICE, BatchStats
+from ..layout import Layout, row_shape
 from ..mixes import mix
 from ..pixels import Pixels, to_pil
-from ..program import row_shape
 from ..recorded import PIL, Bulk, RecordedImage, RecordedTensor, stock, windows_of
 from ..sink import Sink, Slot
 from ..view import Axis, View
@@ -83,19 +83,16 @@ class _Row(NamedTuple):
 class NativeBackend:
     exact: bool  # Whether every result must be the stock one bit for bit.
     is_asked_for: bool  # By an option or a GPU. Otherwise plan() tells which recipes the canvas had to leave.
-    dtype: torch.dtype | None
-    memory_format: torch.memory_format | None
 
     def make(
-        self, tensors: Sequence[RecordedTensor], slot: Slot, stats: BatchStats, restyled: Sequence[bool]
+        self, tensors: Sequence[RecordedTensor], layouts: Sequence[Layout], slot: Slot, stats: BatchStats
     ) -> list[torch.Tensor]:
-        """The tensors, in the slot. Those that are `restyled` get our dtype and memory format."""
+        """The tensors, in the slot."""
         started, itemised = time.perf_counter(), stats.itemised()
-        outputs = [self._empty(tensor, slot, restyles) for tensor, restyles in zip(tensors, restyled)]
-        # Mixing comes before the cast, as it would have in the stock loader.
+        outputs = [_empty(tensor.shape, layout, slot) for tensor, layout in zip(tensors, layouts)]
         targets = [
-            torch.empty_like(out, dtype=tensor.dtype) if tensor.mixes and out.dtype != tensor.dtype else out
-            for tensor, out in zip(tensors, outputs)
+            out if layout.written_as == layout.dtype else torch.empty_like(out, dtype=layout.written_as)
+            for layout, out in zip(layouts, outputs)
         ]
         rows: dict[Pixels, list[_Row]] = defaultdict(list)
         for tensor, target in zip(tensors, targets):
@@ -107,22 +104,11 @@ class NativeBackend:
                 self._start(tensor, target, rows, stats)
         _draw(rows)
         for tensor, target, out in zip(tensors, targets, outputs):
-            if tensor.mixes:
-                mix(target, tensor.mixes)
+            mix(target, tensor.mixes)
+            if target is not out:
                 out.copy_(target)
         stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
         return [out.as_subclass(tensor.kind) for tensor, out in zip(tensors, outputs)]
-
-    def _empty(self, tensor: RecordedTensor, slot: Slot, restyles: bool) -> torch.Tensor:
-        dtype, channels_last = tensor.dtype, tensor.channels_last
-        if restyles:
-            dtype = self.dtype or dtype
-            channels_last = channels_last if self.memory_format is None else self.memory_format == torch.channels_last
-        # Planes that are recorded one by one cannot be interleaved here. Staging converts what is left.
-        if not channels_last or row_shape(tensor) != tensor.shape[-3:]:
-            return slot.empty(tensor.shape, dtype)
-        *outer, channels, height, width = tensor.shape
-        return slot.empty((*outer, height, width, channels), dtype).movedim(-1, -3)
 
     def _start(
         self, tensor: RecordedTensor, target: torch.Tensor, rows: dict[Pixels, list[_Row]], stats: BatchStats
@@ -144,6 +130,13 @@ class NativeBackend:
         for names, has_moved in placements:
             for name in (*names, *tensor.names):
                 stats.place(name, *((DEVICE,) if has_moved else (CPU, _NOT_EXACT)))
+
+
+def _empty(shape: tuple[int, ...], layout: Layout, slot: Slot) -> torch.Tensor:
+    if not layout.channels_last:
+        return slot.empty(shape, layout.dtype)
+    *outer, channels, height, width = shape
+    return slot.empty((*outer, height, width, channels), layout.dtype).movedim(-1, -3)
 
 
 def _draw(rows: dict[Pixels, list[_Row]]) -> None:
@@ -170,7 +163,7 @@ class _PrivateSlot:
 
 
 def _draw_bulk(bulk: Bulk, target: torch.Tensor) -> None:
-    slot, surface, table = _PrivateSlot(), canvas.new_canvas(), canvas.table_of(bulk.levels, target.dtype)
+    slot, surface = _PrivateSlot(), canvas.new_canvas()
     view, placed = bulk.place(Sink(slot))
 
     def each(*columns: Any) -> Iterator[tuple[Any, ...]]:
@@ -183,4 +176,4 @@ def _draw_bulk(bulk: Bulk, target: torch.Tensor) -> None:
         shape = (bottom - top, right - left, 3 if channel else 1)
         pixels = np.ndarray(shape, np.uint8, slot.memory, origin + top * row + left * pixel, (row, pixel, channel))
         surface.load(pixels, top, left, one)
-        surface.store(table, out)
+        canvas.store(surface, one, bulk.levels, out, target.dtype)

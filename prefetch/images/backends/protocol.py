@@ -9,25 +9,29 @@ import torch
 
 
 class Memory(NamedTuple):
-    """What a batch's launches read. The first three are bytes on the device, in the order of pixels.py's spaces."""
+    """What a batch's launches read. They are bytes on the device, in the order of pixels.py's spaces."""
 
     packed: torch.Tensor
     scratch: torch.Tensor
     cache: torch.Tensor
-    host: np.ndarray  # The packed bytes again, for the host to read.
 
 
 class Launch(NamedTuple):
     """One op, for each row of a table."""
 
     op: str
+    in_floats: bool
     table: int  # The offset of `rows` x `columns` float64 values.
     rows: int
     columns: int
-    extent: tuple[int, ...]  # What the op needs to size its grid. The first is the most pixels that a row writes.
+    tiles: int  # The offset of two int32 values for each program: its row, and the first program of that row.
+    programs: int
+    extent: tuple[int, ...] = ()  # Anything else that the op needs to know without reading the table.
 
     def read(self, memory: Memory) -> np.ndarray:
-        return np.ndarray((self.rows, self.columns), np.float64, memory.host, self.table)
+        """The table. On a GPU this waits for the device."""
+        values = memory.packed[self.table : self.table + 8 * self.rows * self.columns].cpu().numpy()
+        return values.view(np.float64).reshape(self.rows, self.columns)
 
 
 class Target(NamedTuple):

@@ -82,7 +82,7 @@ class CachedBatches:
         for name in example.names:
             stats.place(name, DEVICE)
         shape = (len(keys), example.channels, example.height, example.width)
-        whole = Bulk(example.levels, lambda sink: (view, samples.place(view, sink)))
+        whole = Bulk(example.levels, example.in_floats, lambda sink: (view, samples.place(view, sink)))
         return [deferred(RecordedTensor(shape, example.levels.dtype, whole)), samples.targets]
 
     def _files(self, dataset: datasets.DatasetFolder, keys: np.ndarray) -> _Samples | None:

@@ -11,6 +11,7 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 
 from .index import CacheIndex
@@ -37,7 +38,7 @@ class Uploads(list[Upload]):
     def seal(self, sink: Sink) -> Uploads:
         return self
 
-    def run(self, memory: Memory, context: Context) -> None:
+    def run(self, memory: Memory, host: np.ndarray, context: Context) -> None:
         if context.cache is not None:
             context.cache.store(self, memory.packed)
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, pack, tile, unpack
+from ..closeness import TIES
+from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, cut_off, images, integer, load_pixel, store_pixel, tile
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from . import lookup
@@ -35,7 +36,7 @@ def blur(
     radius_y = min(size_y // 2, math.ceil(_SIGMAS * sigma_y))
     radius_x = min(size_x // 2, math.ceil(_SIGMAS * sigma_x))
     exponents = (-0.5 / sigma_y**2, -0.5 / sigma_x**2)
-    return lookup.for_mixing(recorded).push("blur", radius_y, radius_x, *exponents, exact=False, gain=1)
+    return lookup.for_mixing(recorded).push("blur", radius_y, radius_x, *exponents, closeness=TIES, gain=1)
 
 
 def _blur_rows(image: torch.Tensor, radius: int, exponent: float) -> torch.Tensor:
@@ -59,7 +60,8 @@ def reference(
     exponent_x: float,
 ) -> torch.Tensor:
     across = _blur_rows(image.float().transpose(0, 1), int(radius_x), exponent_x)
-    return (_blur_rows(across.transpose(0, 1), int(radius_y), exponent_y) + 0.5).byte()
+    blurred = _blur_rows(across.transpose(0, 1), int(radius_y), exponent_y)
+    return blurred if image.is_floating_point() else (blurred + 0.5).byte()
 
 
 @jit
@@ -68,7 +70,9 @@ def _mirror(position: Value, size: Value) -> Value:
 
 
 @jit
-def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+def kernel(
+    packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
+) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
     height, width = integer(row + HEIGHT), integer(row + WIDTH)
@@ -86,15 +90,16 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
         i = -radius_x
         while i <= radius_x:
             weight = tl.exp(exponent_y * (j * j).to(tl.float32) + exponent_x * (i * i).to(tl.float32))
-            r, g, b = unpack(tl.load(source + (line + _mirror(x + i, width)), y < height, 0))
+            r, g, b = load_pixel(source, line + _mirror(x + i, width), y < height, FLOATS)
             red += weight * r.to(tl.float32)
             green += weight * g.to(tl.float32)
             blue += weight * b.to(tl.float32)
             total += weight
             i += 1
         j += 1
-    word = pack((red / total + 0.5).to(tl.int32), (green / total + 0.5).to(tl.int32), (blue / total + 0.5).to(tl.int32))
-    tl.store(target + pixel, word, y < height)
+    half = 0.0 if FLOATS else 0.5
+    red, green = cut_off(red / total + half, FLOATS), cut_off(green / total + half, FLOATS)
+    store_pixel(target, pixel, red, green, cut_off(blue / total + half, FLOATS), y < height, FLOATS)
 
 
-PixelOp("blur", reference, kernel)
+PixelOp("blur", reference, kernel, takes_floats=True)

@@ -19,7 +19,7 @@ from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, clip, images, int
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from . import lookup
-from .op import BLOCK_PIXELS, PixelOp, tiles_of
+from .op import BLOCK_PIXELS, PixelOp
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -115,10 +115,9 @@ def kernel(
 class _BoxBlur(PixelOp):
     def run_kernel(self, launch: Launch, memory: Memory, target: Target | None) -> None:
         """The passes go back and forth between the two images. The seventh only copies, to end in the right one."""
-        tiles = tiles_of(launch)
         for turn in range(2 * PASSES + 1):
-            arguments = (memory.packed, launch.table, memory.scratch, tiles, launch.columns, turn, BLOCK_PIXELS)
-            kernel.launch((launch.rows * tiles,), *arguments)
+            arguments = (memory.packed, launch.table, memory.scratch, launch.tiles, launch.columns, turn, BLOCK_PIXELS)
+            kernel.launch((launch.programs,), *arguments)
 
 
 _BoxBlur("box_blur", reference, kernel)

@@ -1,36 +1,39 @@
 """Changes that need only the pixel itself.
 
-torchvision does these with Pillow for PIL images and with its own formulas for tensors. They disagree about grey
-and hue, so a step says whose arithmetic it stands for. On floats, each step rounds to the nearest of 256 levels.
+torchvision does these with Pillow for PIL images, and each of its versions has formulas of its own for tensors. They
+round differently, and disagree about grey and hue, so a step says whose arithmetic it stands for.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
+from ..closeness import EXACT, JUMP, Closeness
 from ..kernels.common import (
-    FLOAT,
     HEIGHT,
     PARAMETERS,
     PILLOW,
-    UINT8,
+    VERSION_1,
+    VERSION_2,
     WIDTH,
     Value,
     blend,
     grey,
     images,
     integer,
-    pack,
+    load_pixel,
+    store_pixel,
     tile,
-    unpack,
 )
 from ..kernels.lazy import jit
 from ..levels import RAW
 from ..recorded import PIL, RecordedImage, Unsupported
-from . import convert, lookup
+from . import convert, lookup, torchvision_check
 from .arguments import is_v1, lowers
 from .hsv import pillow_kernel, pillow_reference, tensor_kernel, tensor_reference
 from .op import PixelOp
@@ -40,13 +43,23 @@ if TYPE_CHECKING:
 
 BRIGHTNESS, SATURATION, HUE, GREY, POSTERIZE, SOLARIZE, SOLARIZE_ADD = range(7)
 
+CHECKED_FACTOR = 0.3
 _HUE_GAIN = 4  # For tensors. Pillow's goes through 8-bit HSV, where one level can change everything.
 
 
 def prepared(recorded: RecordedImage) -> tuple[RecordedImage, int]:
     """The image with levels that run from black to white, and the arithmetic that the stock op has for it."""
     recorded = lookup.for_colour(recorded)
-    return recorded, PILLOW if recorded.form == PIL else UINT8 if recorded.is_raw else FLOAT
+    return recorded, PILLOW if recorded.form == PIL else VERSION_1 if is_v1(recorded) else VERSION_2
+
+
+def closeness_of(
+    recorded: RecordedImage, args: tuple[Any, ...], reference: Callable[..., torch.Tensor], *parameters: float
+) -> Closeness:
+    """Of a prepared image's last call, judged by what it and the op's reference make of these sample arguments."""
+    if recorded.form == PIL or recorded.in_floats:
+        return EXACT  # Floats are accounted for as the step is pushed.
+    return torchvision_check.closeness(recorded.calls[-1].function, args, reference, *parameters)
 
 
 def blend_gain(factor: float) -> float:
@@ -55,12 +68,11 @@ def blend_gain(factor: float) -> float:
     return factor + abs(1 - factor)
 
 
-def _push(
-    recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 0, gain: float = math.inf
-) -> RecordedImage:
+def _push(recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 0, gain: float = JUMP) -> RecordedImage:
     recorded, arithmetic = prepared(recorded)
-    exact = arithmetic == PILLOW or kind >= POSTERIZE
-    return recorded.push("colour", kind, arithmetic, amount, limit, exact=exact, gain=gain)
+    args = (3,) if kind == GREY else (CHECKED_FACTOR,)
+    own = EXACT if kind >= POSTERIZE else closeness_of(recorded, args, reference, kind, arithmetic, CHECKED_FACTOR, 0)
+    return recorded.push("colour", kind, arithmetic, amount, limit, closeness=own, gain=gain)
 
 
 @lowers("adjust_brightness")
@@ -82,7 +94,7 @@ def hue(recorded: RecordedImage, hue_factor: float) -> RecordedImage:
         return recorded
     if recorded.form == PIL:
         return _push(recorded, HUE, int(hue_factor * 255) % 256)
-    return _push(recorded, HUE, hue_factor % 1, gain=_HUE_GAIN)
+    return _push(recorded, HUE, hue_factor, gain=_HUE_GAIN)
 
 
 @lowers("rgb_to_grayscale", "to_grayscale")
@@ -112,7 +124,10 @@ def solarize(recorded: RecordedImage, threshold: float) -> RecordedImage:
         return convert.pointwise(recorded, threshold)
     if recorded.form != PIL and not 0 <= threshold <= 255:
         raise Unsupported("has a threshold outside 0 to 255")
-    return _push(recorded, SOLARIZE, 0, min(max(threshold, 0), 256))
+    limit = min(max(threshold, 0), 256)
+    return _push(
+        recorded, SOLARIZE, 0, limit if recorded.form == PIL else float(np.float32(limit))
+    )  # As torch compares.
 
 
 @lowers("invert")
@@ -128,23 +143,38 @@ def solarize_add(recorded: RecordedImage, add: int, thresh: int = 128) -> Record
     return _push(recorded, SOLARIZE_ADD, add, thresh)
 
 
+def fused(one: torch.Tensor, other: float, addend: torch.Tensor) -> torch.Tensor:
+    """one * other + addend in float32, rounded once."""
+    return (one.double() * float(np.float32(other)) + addend.double()).float()
+
+
 def greyed(image: torch.Tensor, arithmetic: float) -> torch.Tensor:
-    red, green, blue = image.int().split(1, -1)
-    if arithmetic == UINT8:
-        return (red * 0.2989 + green * 0.587 + blue * 0.114).int()
-    return (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16
+    if arithmetic == PILLOW:
+        red, green, blue = image.int().split(1, -1)
+        return ((red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16).byte()
+    red, green, blue = image.float().split(1, -1)
+    if arithmetic == VERSION_1:
+        return (red * 0.2989 + green * 0.587 + blue * 0.114).to(image.dtype)
+    return fused(blue, 0.114, fused(green, 0.587, red * 0.2989)).to(image.dtype)
 
 
-def blended(base: torch.Tensor | float, image: torch.Tensor, factor: float, arithmetic: float) -> torch.Tensor:
-    """base + factor * (image - base), in float32 and cut off, as Pillow does it."""
-    return ((image.float() - base) * factor + base + 0.5 * (arithmetic == FLOAT)).clamp(0, 255).to(torch.uint8)
+def blended(base: torch.Tensor, image: torch.Tensor, factor: float, arithmetic: float) -> torch.Tensor:
+    """base + factor * (image - base), in float32."""
+    base, levels = base.float(), image.float()
+    if arithmetic == PILLOW:
+        result = (levels - base) * factor + base
+    elif arithmetic == VERSION_1:
+        result = levels * factor + base * (1 - factor)
+    else:
+        result = fused(base, 1 - factor, levels * factor)
+    return result.clamp(0, 255).to(image.dtype)
 
 
 def reference(
     image: torch.Tensor, height: int, width: int, kind: float, arithmetic: float, amount: float, limit: float
 ) -> torch.Tensor:
     if kind == BRIGHTNESS:
-        return blended(0.0, image, amount, arithmetic)
+        return blended(image.new_zeros(1), image, amount, arithmetic)
     if kind == SATURATION:
         return blended(greyed(image, arithmetic), image, amount, arithmetic)
     if kind == HUE:
@@ -154,7 +184,7 @@ def reference(
             else tensor_reference(image, amount, arithmetic)
         )
     if kind == GREY:
-        return greyed(image, arithmetic).byte().expand(-1, -1, 3)
+        return greyed(image, arithmetic).expand(-1, -1, 3)
     if kind == POSTERIZE:
         return image & int(amount)
     below = image.double() < limit
@@ -173,25 +203,26 @@ def _solarize(level: Value, kind: Value, add: Value, limit: Value) -> Value:
 
 
 @jit
-def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+def kernel(
+    packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
+) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
     live = pixel < integer(row + HEIGHT) * integer(row + WIDTH)
     kind, arithmetic, amount = integer(row + PARAMETERS), integer(row + PARAMETERS + 1), tl.load(row + PARAMETERS + 2)
-    red, green, blue = unpack(tl.load(source + pixel, live, 0))
+    red, green, blue = load_pixel(source, pixel, live, FLOATS)
     if kind <= SATURATION:
-        base = tl.where(kind == BRIGHTNESS, 0, grey(red, green, blue, arithmetic)).to(tl.float32)
-        factor = amount.to(tl.float32)
-        red = blend(base, red, factor, arithmetic)
-        green = blend(base, green, factor, arithmetic)
-        blue = blend(base, blue, factor, arithmetic)
+        base = tl.where(kind == BRIGHTNESS, 0, grey(red, green, blue, arithmetic, FLOATS))
+        red = blend(base, red, amount, arithmetic, FLOATS)
+        green = blend(base, green, amount, arithmetic, FLOATS)
+        blue = blend(base, blue, amount, arithmetic, FLOATS)
     elif kind == HUE:
-        if arithmetic == PILLOW:
-            red, green, blue = pillow_kernel(red, green, blue, amount.to(tl.int32))
+        if FLOATS or arithmetic != PILLOW:
+            red, green, blue = tensor_kernel(red, green, blue, amount, arithmetic, FLOATS)
         else:
-            red, green, blue = tensor_kernel(red, green, blue, amount, arithmetic)
-    elif kind == GREY:
-        red = grey(red, green, blue, arithmetic)
+            red, green, blue = pillow_kernel(red, green, blue, amount.to(tl.int32))
+    elif FLOATS or kind == GREY:
+        red = grey(red, green, blue, arithmetic, FLOATS)
         green, blue = red, red
     elif kind == POSTERIZE:
         kept = amount.to(tl.int32)
@@ -201,7 +232,7 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
         red = _solarize(red, kind, add, limit)
         green = _solarize(green, kind, add, limit)
         blue = _solarize(blue, kind, add, limit)
-    tl.store(target + pixel, pack(red, green, blue), live)
+    store_pixel(target, pixel, red, green, blue, live, FLOATS)
 
 
-PixelOp("colour", reference, kernel)
+PixelOp("colour", reference, kernel, takes_floats=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ..closeness import JUMP, TIES
 from ..levels import DTYPES, LARGEST_INTEGER
-from ..recorded import PIL, TENSOR, RecordedImage, Unsupported, stock
+from ..recorded import PIL, TENSOR, RecordedImage, TooInexact, Unsupported, stock
 from ..view import View
 from .arguments import lowers
 
@@ -29,6 +30,10 @@ def elementwise(recorded: RecordedImage, key: Hashable | None, function: Element
         raise Unsupported("changes the image's shape; give one number, or one a channel")
     if levels.dtype == torch.int64 and abs(levels.values).max() >= LARGEST_INTEGER:
         raise Unsupported("makes integers of more than 53 bits")
+    if recorded.in_floats and not recorded.levels.keeps_fractions(key, unhooked):
+        raise TooInexact("is not linear, and follows a step that mixes float pixels; do it in batch_transform=")
+    if not recorded.exact and levels.has_jump and not recorded.levels.has_jump:
+        recorded = recorded.after_op(TIES, JUMP)
     steps, erasures = recorded.steps, recorded.erasures
     if recorded.has_value_padding:
         view: View = steps[-1]  # type: ignore[assignment]

@@ -14,7 +14,7 @@ from ..levels import carrier
 from ..recorded import PIL, Erasure, RecordedImage, Unsupported
 from ..sink import Sink
 from .arguments import lowers
-from .op import BLOCK_PIXELS, Op, tiles_of
+from .op import BLOCK_PIXELS, Op
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -67,8 +67,7 @@ def kernel(
 
 
 class _Erase(Op):
-    def extent(self, table: np.ndarray) -> tuple[int, ...]:
-        return (int((table[:, HEIGHT] * table[:, WIDTH]).max()),)
+    sides = (HEIGHT, WIDTH)
 
     def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:
         assert target is not None
@@ -79,8 +78,8 @@ class _Erase(Op):
 
     def run_kernel(self, launch: Launch, memory: Memory, target: Target | None) -> None:
         assert target is not None
-        tiles, style = tiles_of(launch), (target.channels, target.planar, target.carrier == torch.float64)
-        kernel.launch((launch.rows * tiles,), memory.packed, launch.table, target.flat, tiles, *style, BLOCK_PIXELS)
+        style = (target.channels, target.planar, target.carrier == torch.float64, BLOCK_PIXELS)
+        kernel.launch((launch.programs,), memory.packed, launch.table, target.flat, launch.tiles, *style)
 
 
 OP = _Erase("erase")

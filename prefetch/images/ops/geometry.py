@@ -11,16 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as v2
 
 from .. import view as v
 from .._private import resized_output_size
+from ..closeness import EXACT, ROUNDING
+from ..pixels import Window
 from ..recorded import PIL, RecordedImage, Unsupported, stock
-from ..view import View
-from . import lookup
+from ..view import Axis, View
+from . import lookup, resample, torchvision_check
 from .arguments import fill_levels, fill_values, filter_name, is_v2, lowers, no_kernel, pair
 
 _PADDINGS = {"constant": v.CONSTANT, "edge": v.EDGE, "reflect": v.REFLECT, "symmetric": v.SYMMETRIC}
 _FILTERS = {"bilinear": v.BILINEAR, "bicubic": v.BICUBIC, "lanczos": v.LANCZOS, "box": v.BOX, "hamming": v.HAMMING}
+_TORCH_FILTERS = {"bilinear": v.BILINEAR_TORCH, "bicubic": v.BICUBIC_TORCH}
+_CHECKED_SIZES = ((31, 97), (52, 19))
 _OVERSHOOT = 2.5  # The most that a filter's two passes magnify an error.
 
 # Each of Pillow's transposes, as: swap the axes, then flip the rows, flip the columns.
@@ -154,12 +160,24 @@ def _method(recorded: RecordedImage, interpolation: Any, antialias: bool | None)
         return v.NEAREST_PILLOW if recorded.form == PIL else v.NEAREST_TORCH + (name == "nearest-exact")
     if recorded.form != PIL and not antialias:
         raise Unsupported("has antialias off; pass antialias=True")
-    if name == "bilinear" or (recorded.form == PIL and name in _FILTERS):
+    if recorded.form == PIL and name in _FILTERS:
         return _FILTERS[name]
+    if name in _TORCH_FILTERS and is_v2(recorded) and recorded.levels.dtype == torch.uint8:
+        method = _TORCH_FILTERS[name]
+        is_torchs = all(
+            torchvision_check.closeness(v2.resize, (size, InterpolationMode(name)), _resize_to, size, method) == EXACT
+            for size in _CHECKED_SIZES
+        )
+        return method if is_torchs else _FILTERS[name]
     # In floating point, bicubic overshoots where uint8 clamps, by up to 18 levels.
-    if name == "bicubic" and is_v2(recorded) and recorded.levels.dtype == torch.uint8:
-        return v.BICUBIC
+    if name == "bilinear":
+        return v.BILINEAR
     raise no_kernel(interpolation)
+
+
+def _resize_to(image: torch.Tensor, height: int, width: int, size: tuple[int, int], method: int) -> torch.Tensor:
+    view = View(Axis.whole(height).resize(size[0]), Axis.whole(width).resize(size[1]), method)
+    return resample.of_pixels(image, Window(0, 0, height, width), view)
 
 
 @functools.cache
@@ -186,7 +204,8 @@ def _resized(
         if width == 1 and recorded.form != PIL:  # torch then gives every row the first one's value.
             raise Unsupported("resizes a tensor to a width of one pixel")
         recorded = lookup.for_mixing(recorded)
-        recorded = recorded.after_op(recorded.form == PIL, 1 if method == v.BILINEAR else _OVERSHOOT)
+        is_exact = recorded.form == PIL or method in _TORCH_FILTERS.values()
+        recorded = recorded.after_op(EXACT if is_exact else ROUNDING, 1 if v.SUPPORT[method] <= 1 else _OVERSHOOT)
     steps, view = _last_view(recorded, unresized=True, unpadded=True)
     if steps and v.is_oversized(recorded.height * recorded.width, height * width):
         window = recorded.first_view.window()

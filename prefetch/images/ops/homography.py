@@ -23,6 +23,8 @@ from ..kernels.common import (
     clip,
     images,
     integer,
+    load_pixel,
+    store_pixel,
     tile,
 )
 from ..kernels.lazy import jit
@@ -68,13 +70,18 @@ def reference(image: torch.Tensor, height: int, width: int, method: float, *para
         result = sample(lambda y, x: at(y, x) * inside(y, x))
         if method == FADE_TO_FILL:
             result = (result - fill) * sample(lambda y, x: inside(y, x).double()) + fill
-        return (result + 0.5).clamp(0, 255).byte()
-    return torch.where(inside(y, x), at(y, x) if method == NEAREST else sample(at), fill).clamp(0, 255).byte()
+        return (result if image.is_floating_point() else result + 0.5).clamp(0, 255).to(image.dtype)
+    return torch.where(inside(y, x), at(y, x) if method == NEAREST else sample(at), fill).clamp(0, 255).to(image.dtype)
 
 
 @jit
-def _at(source: Value, y: Value, x: Value, rows: Value, columns: Value, shift: Value, fade: Value) -> Value:
-    level = tl.load(source + (clip(y, 0, rows - 1) * columns + clip(x, 0, columns - 1))) >> shift & 255
+def _at(source: Value, y: Value, x: Value, size: Values, channel: Value, fade: Value, FLOATS: tl.constexpr) -> Value:
+    rows, columns = size
+    pixel = clip(y, 0, rows - 1) * columns + clip(x, 0, columns - 1)
+    if FLOATS:
+        level = tl.load(source + (3 * pixel + channel)).to(tl.float32, bitcast=True)
+    else:
+        level = tl.load(source + pixel) >> 8 * channel & 255
     return tl.where(fade & ((y < 0) | (y >= rows) | (x < 0) | (x >= columns)), 0, level).to(tl.float64)
 
 
@@ -90,12 +97,12 @@ def _cubic(p: Value, q: Value, r: Value, s: Value, t: Value) -> Value:
 
 @jit
 def _line(
-    source: Value, y: Value, x: Value, t: Value, rows: Value, columns: Value, shift: Value, method: Value
+    source: Value, y: Value, x: Value, t: Value, size: Values, channel: Value, method: Value, FLOATS: tl.constexpr
 ) -> Value:
     fade = method > BICUBIC
-    q, r = _at(source, y, x, rows, columns, shift, fade), _at(source, y, x + 1, rows, columns, shift, fade)
-    if method == BICUBIC:
-        p, s = _at(source, y, x - 1, rows, columns, shift, fade), _at(source, y, x + 2, rows, columns, shift, fade)
+    q, r = _at(source, y, x, size, channel, fade, FLOATS), _at(source, y, x + 1, size, channel, fade, FLOATS)
+    if not FLOATS and method == BICUBIC:
+        p, s = _at(source, y, x - 1, size, channel, fade, FLOATS), _at(source, y, x + 2, size, channel, fade, FLOATS)
         result = _cubic(p, q, r, s, t)
     else:
         result = _linear(q, r, t)
@@ -116,7 +123,9 @@ def _covered(first: Value, t: Value, size: Value) -> Value:
 
 
 @jit
-def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+def kernel(
+    packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
+) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
     width, rows, stride = integer(row + WIDTH), integer(row + SOURCE_HEIGHT), integer(row + SOURCE_WIDTH)
@@ -130,30 +139,36 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
     # Far outside is as good as any outside, and fits an int32. So is NaN.
     x, y = tl.where(x > -9.0, tl.minimum(x, stride + 9.0), -9.0), tl.where(y > -9.0, tl.minimum(y, rows + 9.0), -9.0)
     inside = (x >= 0) & (x < stride) & (y >= 0) & (y < rows)
+    live = pixel < integer(row + HEIGHT) * width
 
     if method == NEAREST:
-        colour = integer(fills) | integer(fills + 1) << 8 | integer(fills + 2) << 16
-        word = tl.where(inside, tl.load(source + (y.to(tl.int32) * stride + x.to(tl.int32)), inside, 0), colour)
+        red, green, blue = load_pixel(source, y.to(tl.int32) * stride + x.to(tl.int32), inside, FLOATS)
+        red, green = tl.where(inside, red, integer(fills)), tl.where(inside, green, integer(fills + 1))
+        store_pixel(target, pixel, red, green, tl.where(inside, blue, integer(fills + 2)), live, FLOATS)
     else:
         top, t_y = _split(y)
         left, t_x = _split(x)
-        word = tl.zeros([BLOCK], tl.int32)
-        shift = 0
-        while shift < 24:
-            fill = tl.load(fills + shift // 8)
-            q = _line(source, top, left, t_x, rows, stride, shift, method)
-            r = _line(source, top + 1, left, t_x, rows, stride, shift, method)
-            if method == BICUBIC:
-                p = _line(source, top - 1, left, t_x, rows, stride, shift, method)
-                level = _cubic(p, q, r, _line(source, top + 2, left, t_x, rows, stride, shift, method), t_y)
+        size, word = (rows, stride), tl.zeros([BLOCK], tl.int32)
+        channel = 0
+        while channel < 3:
+            fill = tl.load(fills + channel)
+            q = _line(source, top, left, t_x, size, channel, method, FLOATS)
+            r = _line(source, top + 1, left, t_x, size, channel, method, FLOATS)
+            if not FLOATS and method == BICUBIC:
+                p = _line(source, top - 1, left, t_x, size, channel, method, FLOATS)
+                level = _cubic(p, q, r, _line(source, top + 2, left, t_x, size, channel, method, FLOATS), t_y)
             else:
                 level = _linear(q, r, t_y)
             if method == FADE_TO_FILL:
                 level = (level - fill) * (_covered(top, t_y, rows) * _covered(left, t_x, stride)) + fill
-            level = tl.where(method > BICUBIC, level + 0.5, tl.where(inside, level, fill))
-            word |= clip(level, 0.0, 255.0).to(tl.int32) << shift
-            shift += 8
-    tl.store(target + pixel, word, pixel < integer(row + HEIGHT) * width)
+            if FLOATS:
+                tl.store(target + (3 * pixel + channel), level.to(tl.float32).to(tl.int32, bitcast=True), live)
+            else:
+                level = tl.where(method > BICUBIC, level + 0.5, tl.where(inside, level, fill))
+                word |= clip(level, 0.0, 255.0).to(tl.int32) << 8 * channel
+            channel += 1
+        if not FLOATS:
+            tl.store(target + pixel, word, live)
 
 
-PixelOp("warp", reference, kernel)
+PixelOp("warp", reference, kernel, takes_floats=True)

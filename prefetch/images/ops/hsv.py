@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import FLOAT, Value, Values, clip
+from ..kernels.common import VERSION_1, Value, Values, clip, cut_off
 from ..kernels.lazy import jit
 
 if TYPE_CHECKING:
     import triton.language as tl
+
+TO_LEVELS = 255.999  # What torchvision multiplies by before it cuts a float off to uint8.
+
+
+def _by_sector(
+    sector: torch.Tensor, value: torch.Tensor, p: torch.Tensor, q: torch.Tensor, t: torch.Tensor
+) -> torch.Tensor:
+    places = torch.stack([sector, (sector + 4) % 6, (sector + 2) % 6], -1).long()
+    return torch.stack([value, q, p, p, t, value], -1).gather(-1, places)
 
 
 def pillow_reference(image: torch.Tensor, turn: int) -> torch.Tensor:
@@ -30,19 +39,24 @@ def pillow_reference(image: torch.Tensor, turn: int) -> torch.Tensor:
     fraction = (s.double() / full).float()
     shares = fraction.double(), (fraction * within).double(), fraction.double() * (1 - within.double())
     p, q, t = ((value.double() * (1 - share) + 0.5).int() for share in shares)
-    choices = torch.stack([value.int(), q, p, p, t, value.int()], -1)
-    return choices.gather(-1, torch.stack([sector, (sector + 4) % 6, (sector + 2) % 6], -1).long()).byte()
+    return _by_sector(sector, value.int(), p, q, t).byte()
 
 
 def tensor_reference(image: torch.Tensor, turn: float, arithmetic: float) -> torch.Tensor:
-    red, green, blue = image.float().unbind(-1)
+    """Through HSV in float32, operation for operation, since the result is cut off."""
+    is_first = arithmetic == VERSION_1
+    six, full = (torch.full((1,), n, dtype=torch.float32, device=image.device) for n in (6, 255))
+    red, green, blue = (image / full if is_first else image.float() * (1 / 255)).unbind(-1)
     value = torch.maximum(torch.maximum(red, green), blue)
     spread = value - torch.minimum(torch.minimum(red, green), blue)
-    lead = torch.where(green == value, blue - red + 2 * spread, red - green + 4 * spread)
-    sixths = torch.where(red == value, green - blue, lead) / spread.clamp(min=1) + 6 * turn
-    places = torch.stack([(sixths + offset) % 6 for offset in (5, 3, 1)], -1)
-    result = value[..., None] - spread[..., None] * torch.minimum(places, 4 - places).clamp(0, 1)
-    return (result + 0.5 if arithmetic == FLOAT else result * (255.999 / 255)).byte()
+    s = spread / torch.where(spread == 0, 1, value)
+    r, g, b = ((value - part) / torch.where(spread == 0, 1, spread) for part in (red, green, blue))
+    sixths = torch.where(red == value, b - g, torch.where(green == value, 2 + r - b, 4 + g - r))
+    position = (((sixths / six if is_first else sixths * (1 / 6)) + 1).frac() + turn) % 1 * 6
+    sector, within = position.int() % 6, position.frac()
+    shares = 1 - s, 1 - s * within, 1 - s * (1 - within) if is_first else s * within + (1 - s)
+    levels = _by_sector(sector, value, *((value * share).clamp(0, 1) for share in shares))
+    return (levels * (255 if image.is_floating_point() else TO_LEVELS)).to(image.dtype)
 
 
 @jit
@@ -80,20 +94,31 @@ def pillow_kernel(red: Value, green: Value, blue: Value, turn: Value) -> Values:
 
 
 @jit
-def _on_wheel(place: Value, value: Value, spread: Value, arithmetic: Value) -> Value:
-    place -= 6.0 * tl.floor(place / 6.0)
-    level = value.to(tl.float32) - spread.to(tl.float32) * clip(tl.minimum(place, 4.0 - place), 0.0, 1.0)
-    return tl.where(arithmetic == FLOAT, level + 0.5, level * (255.999 / 255)).to(tl.int32)
+def _divided(value: Value, by: tl.constexpr, arithmetic: Value) -> Value:
+    """Version 2 multiplies by the reciprocal."""
+    return tl.div_rn(value, by) if arithmetic == VERSION_1 else value * (1 / by)
 
 
 @jit
-def tensor_kernel(red: Value, green: Value, blue: Value, turn: Value, arithmetic: Value) -> Values:
+def tensor_kernel(
+    red: Value, green: Value, blue: Value, turn: Value, arithmetic: Value, FLOATS: tl.constexpr
+) -> Values:
+    red, green = _divided(red.to(tl.float32), 255.0, arithmetic), _divided(green.to(tl.float32), 255.0, arithmetic)
+    blue = _divided(blue.to(tl.float32), 255.0, arithmetic)
     value = tl.maximum(tl.maximum(red, green), blue)
     spread = value - tl.minimum(tl.minimum(red, green), blue)
-    lead = tl.where(green == value, blue - red + 2 * spread, red - green + 4 * spread)
-    sixths = _share(tl.where(red == value, green - blue, lead), spread).to(tl.float32) + (6.0 * turn).to(tl.float32)
+    s, whole = tl.div_rn(spread, tl.where(spread == 0, 1.0, value)), tl.where(spread == 0, 1.0, spread)
+    r, g, b = tl.div_rn(value - red, whole), tl.div_rn(value - green, whole), tl.div_rn(value - blue, whole)
+    sixths = tl.where(red == value, b - g, tl.where(green == value, 2.0 + r - b, 4.0 + g - r))
+    h = _divided(sixths, 6.0, arithmetic) + 1.0
+    h = h - tl.floor(h) + turn.to(tl.float32)
+    position = (h - tl.floor(h)) * 6.0
+    sector, within = position.to(tl.int32) % 6, position - tl.floor(position)
+    rising = tl.where(arithmetic == VERSION_1, 1.0 - s * (1.0 - within), s * within + (1.0 - s))
+    p, q = clip(value * (1.0 - s), 0.0, 1.0), clip(value * (1.0 - s * within), 0.0, 1.0)
+    t, scale = clip(value * rising, 0.0, 1.0), 255.0 if FLOATS else TO_LEVELS
     return (
-        _on_wheel(sixths + 5.0, value, spread, arithmetic),
-        _on_wheel(sixths + 3.0, value, spread, arithmetic),
-        _on_wheel(sixths + 1.0, value, spread, arithmetic),
+        cut_off(_of_sector(sector, value, p, q, t) * scale, FLOATS),
+        cut_off(_of_sector((sector + 4) % 6, value, p, q, t) * scale, FLOATS),
+        cut_off(_of_sector((sector + 2) % 6, value, p, q, t) * scale, FLOATS),
     )

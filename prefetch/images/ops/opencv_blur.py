@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from ..closeness import TIES
 from ..kernels.common import DATA, HEIGHT, PARAMETERS, WIDTH, Value, images, integer, offset, pack, tile, unpack
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
@@ -26,7 +27,7 @@ def blur(recorded: RecordedImage, weights: np.ndarray) -> RecordedImage:
         raise Unsupported(f"has a kernel over {_MOST_WEIGHTS} pixels wide; lower blur_limit or sigma_limit")
     if len(weights) // 2 >= min(recorded.height, recorded.width):
         raise Unsupported("has a kernel wider than the image")
-    return as_bytes(recorded).push("opencv_blur", len(weights), data=weights.astype(np.float32), exact=False, gain=1)
+    return as_bytes(recorded).push("opencv_blur", len(weights), data=weights.astype(np.float32), closeness=TIES, gain=1)
 
 
 def reference(image: torch.Tensor, height: int, width: int, count: float, *, data: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from ..closeness import TIES
 from ..kernels.common import DATA, HEIGHT, PARAMETERS, WIDTH, Value, images, integer, offset, pack, tile, unpack
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage
@@ -31,7 +32,7 @@ def map_hsv(recorded: RecordedImage, tables: np.ndarray) -> RecordedImage:
     """`tables` is 3 x 256 uint8, with hues below 180."""
     lanes = _vector_lanes()
     cut_off = lanes and recorded.width // lanes * lanes
-    return as_bytes(recorded).push("opencv_hsv", cut_off, data=tables, exact=False)
+    return as_bytes(recorded).push("opencv_hsv", cut_off, data=tables, closeness=TIES)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..closeness import TIES
 from ..kernels.common import (
     HEIGHT,
     PARAMETERS,
@@ -46,7 +47,7 @@ def resize(recorded: RecordedImage, height: int, width: int, interpolation: int)
     # OpenCV inverts the ratio, and the last bit decides where nearest lands.
     scales = 1 / (height / recorded.height), 1 / (width / recorded.width)
     size, gain = (height, width), 2 if interpolation == CUBIC else 1
-    return as_bytes(recorded).push("opencv_resize", interpolation, *scales, size=size, exact=False, gain=gain)
+    return as_bytes(recorded).push("opencv_resize", interpolation, *scales, size=size, closeness=TIES, gain=gain)
 
 
 def _positions(size: int, scale: float, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

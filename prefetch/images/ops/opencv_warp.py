@@ -8,7 +8,6 @@ apart, so the installed OpenCV is asked which it uses.
 from __future__ import annotations
 
 import functools
-import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..closeness import NEIGHBOURS, TIES
 from ..kernels.common import (
     HEIGHT,
     PARAMETERS,
@@ -74,9 +74,8 @@ def warp(
         raise Unsupported(f"reads over {_FARTHEST:,} pixels away")
     colour = fill_colour(recorded, fill if border == CONSTANT else 0.0)
     parameters = (interpolation, border, arithmetic, *colour, *inverse)
-    recorded = as_bytes(recorded).push("opencv_warp", *parameters, size=(height, width), exact=False, gain=2)
-    # At a tie, nearest may take the neighbouring pixel, whatever its level.
-    return recorded._replace(bound=math.inf) if interpolation == NEAREST else recorded
+    own = NEIGHBOURS if interpolation == NEAREST else TIES
+    return as_bytes(recorded).push("opencv_warp", *parameters, size=(height, width), closeness=own, gain=2)
 
 
 def _inverted(matrix: Sequence[Sequence[float]]) -> tuple[float, ...]:

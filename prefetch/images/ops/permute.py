@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, pack, tile
+from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, load_pixel, store_pixel, tile
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from .arguments import lowers
@@ -33,15 +33,21 @@ def reference(image: torch.Tensor, height: int, width: int, *order: float) -> to
 
 
 @jit
-def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+def _channel(red: Value, green: Value, blue: Value, cell: Value) -> Value:
+    number = integer(cell)
+    return tl.where(number == 0, red, tl.where(number == 1, green, blue))
+
+
+@jit
+def kernel(
+    packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
+) -> None:
     row, pixel = tile(packed, table, tiles, columns, BLOCK)
     source, target = images(scratch, row)
-    live = pixel < integer(row + HEIGHT) * integer(row + WIDTH)
-    word = tl.load(source + pixel, live, 0)
-    red = word >> 8 * integer(row + PARAMETERS) & 255
-    green = word >> 8 * integer(row + PARAMETERS + 1) & 255
-    blue = word >> 8 * integer(row + PARAMETERS + 2) & 255
-    tl.store(target + pixel, pack(red, green, blue), live)
+    live, order = pixel < integer(row + HEIGHT) * integer(row + WIDTH), row + PARAMETERS
+    r, g, b = load_pixel(source, pixel, live, FLOATS)
+    red, green, blue = _channel(r, g, b, order), _channel(r, g, b, order + 1), _channel(r, g, b, order + 2)
+    store_pixel(target, pixel, red, green, blue, live, FLOATS)
 
 
-PixelOp("permute", reference, kernel)
+PixelOp("permute", reference, kernel, takes_floats=True)

@@ -4,30 +4,35 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from torchvision.transforms.v2 import functional as v2
 
 from ..backends.protocol import Launch, Memory, Target
+from ..closeness import EXACT, ROUNDING
 from ..kernels.common import (
-    FLOAT,
     HEIGHT,
     PARAMETERS,
     PILLOW,
+    VERSION_1,
     WIDTH,
     Value,
+    Values,
     blend,
-    clip,
+    cut_off,
     grey,
     images,
     integer,
+    load_pixel,
     pack,
-    rounding,
     table_row,
     unpack,
 )
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
+from . import convert, lookup
 from .arguments import is_v2, lowers
-from .colour import blend_gain, blended, greyed, prepared
+from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, greyed, prepared
 from .op import BLOCK_PIXELS, PixelOp
 
 if TYPE_CHECKING:
@@ -35,75 +40,112 @@ if TYPE_CHECKING:
 
 CONTRAST, AUTOCONTRAST, EQUALIZE = range(3)
 
+_SUMMED_EXACTLY = (1 << 24) // 255  # Pixels. torch adds up more than these with rounding, in an order of its own.
+
 
 @lowers("adjust_contrast")
 def contrast(recorded: RecordedImage, contrast_factor: float) -> RecordedImage:
     gain = blend_gain(contrast_factor)
     recorded, arithmetic = prepared(recorded)
-    parameters = (CONTRAST, arithmetic, recorded.channels == 1, contrast_factor)
-    return recorded.push("tone", *parameters, exact=arithmetic == PILLOW, gain=gain)
+    own = closeness_of(recorded, (CHECKED_FACTOR,), reference, CONTRAST, arithmetic, False, CHECKED_FACTOR)
+    if arithmetic != PILLOW and recorded.height * recorded.width > _SUMMED_EXACTLY:
+        own = ROUNDING
+    return recorded.push(
+        "tone", CONTRAST, arithmetic, recorded.channels == 1, contrast_factor, closeness=own, gain=gain
+    )
 
 
 @lowers("autocontrast")
 def autocontrast(recorded: RecordedImage) -> RecordedImage:
     recorded, arithmetic = prepared(recorded)
-    return recorded.push("tone", AUTOCONTRAST, arithmetic, recorded.channels == 1, 0, exact=arithmetic == PILLOW)
+    own = closeness_of(recorded, (), reference, AUTOCONTRAST, arithmetic, False, 0)
+    return recorded.push("tone", AUTOCONTRAST, arithmetic, recorded.channels == 1, 0, closeness=own)
 
 
 @lowers("equalize")
 def equalize(recorded: RecordedImage) -> RecordedImage:
-    recorded, arithmetic = prepared(recorded)
-    if arithmetic == FLOAT and not is_v2(recorded):
+    dtype = recorded.levels.dtype
+    if dtype != torch.uint8 and not is_v2(recorded):
         raise Unsupported("takes only uint8 pixels")
-    return recorded.push("tone", EQUALIZE, arithmetic, recorded.channels == 1, 0, exact=arithmetic == PILLOW)
+    recorded = lookup.for_colour(_scaled_to(recorded, torch.uint8))
+    # All three count in the same way. Version 2 takes any other dtype to uint8 and back.
+    return _scaled_to(recorded.push("tone", EQUALIZE, PILLOW, recorded.channels == 1, 0, closeness=EXACT), dtype)
+
+
+def _scaled_to(recorded: RecordedImage, dtype: torch.dtype) -> RecordedImage:
+    if recorded.levels.dtype == dtype:
+        return recorded
+    return convert.elementwise(recorded, ("scaled", dtype), lambda table: v2.to_dtype(table, dtype, scale=True))
+
+
+def _stretched(image: torch.Tensor, arithmetic: float) -> torch.Tensor:
+    levels = image.double() if arithmetic == PILLOW else image.float()
+    low, spread = levels.amin((0, 1)), levels.amax((0, 1)) - levels.amin((0, 1))
+    if arithmetic == PILLOW:
+        scale = torch.full_like(spread, 255) / spread
+        stretched = levels * scale - low * scale
+    elif arithmetic == VERSION_1:
+        stretched = (levels - low) * (torch.ones_like(spread) / spread * 255)
+    else:
+        stretched = (levels - low) / (spread * (1 / 255))
+    return torch.where(spread > 0, stretched, levels).clamp(0, 255).to(image.dtype)
 
 
 def reference(
     image: torch.Tensor, height: int, width: int, kind: float, arithmetic: float, one_channel: float, factor: float
 ) -> torch.Tensor:
     if kind == CONTRAST:
-        # Pillow's weights add up to one, so they leave a grey image as it is.
-        mean = greyed(image, PILLOW if one_channel else arithmetic).double().mean()
-        return blended(((mean + 0.5).floor() if arithmetic == PILLOW else mean).float(), image, factor, arithmetic)
-
-    pixels = image.reshape(-1, 3).long()
-    levels = torch.arange(256, device=image.device)[:, None]
-    low, high = pixels.amin(0), pixels.amax(0)
+        mean = (image[..., :1] if one_channel else greyed(image, arithmetic)).double().mean()
+        return blended((mean + 0.5).floor() if arithmetic == PILLOW else mean, image, factor, arithmetic)
     if kind == AUTOCONTRAST:
-        spread = (high - low).clamp(min=1).double()
-        scale = torch.full_like(spread, 255) / spread
-        table = torch.where(high > low, (levels * scale - low * scale + 0.5 * (arithmetic == FLOAT)).long(), levels)
-    else:
-        counts = pixels.new_zeros(256, 3).scatter_add_(0, pixels, torch.ones_like(pixels))
-        step = (len(pixels) - counts.gather(0, high[None])) // 255
-        table = torch.where(step > 0, (counts.cumsum(0) - counts + step // 2) // step.clamp(min=1), levels)
+        return _stretched(image, arithmetic)
+    pixels, levels = image.reshape(-1, 3).long(), torch.arange(256, device=image.device)[:, None]
+    counts = pixels.new_zeros(256, 3).scatter_add_(0, pixels, torch.ones_like(pixels))
+    step = (len(pixels) - counts.gather(0, pixels.amax(0)[None])) // 255
+    table = torch.where(step > 0, (counts.cumsum(0) - counts + step // 2) // step.clamp(min=1), levels)
     return table.clamp(0, 255).byte().gather(0, pixels).view(height, width, 3)
 
 
 @jit
-def _mean(source: Value, area: Value, arithmetic: Value, BLOCK: tl.constexpr) -> Value:
-    sums = tl.zeros([BLOCK], tl.int32)
+def _mean(row: Value, source: Value, area: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr) -> Value:
+    arithmetic, one_channel = integer(row + PARAMETERS + 1), integer(row + PARAMETERS + 2) != 0
+    sums = tl.zeros([BLOCK], tl.float64 if FLOATS else tl.int32)
     start = 0
     while start < area:
         pixel = start + tl.arange(0, BLOCK)
-        red, green, blue = unpack(tl.load(source + pixel, pixel < area, 0))
-        sums += grey(red, green, blue, arithmetic)
+        red, green, blue = load_pixel(source, pixel, pixel < area, FLOATS)
+        sums += tl.where(one_channel, red, grey(red, green, blue, arithmetic, FLOATS))
         start += BLOCK
-    return tl.sum(sums.to(tl.int64)).to(tl.float64) / area.to(tl.float64)
+    mean = tl.sum(sums.to(tl.float64)) / area.to(tl.float64)
+    return tl.where(arithmetic == PILLOW, tl.floor(mean + 0.5), mean)
 
 
 @jit
-def _stretched(source: Value, area: Value, shift: Value, arithmetic: Value, BLOCK: tl.constexpr) -> Value:
-    lows, highs = tl.full([BLOCK], 255, tl.int32), tl.zeros([BLOCK], tl.int32)
+def _range(source: Value, area: Value, channel: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr) -> Values:
+    lows, highs = tl.full([BLOCK], 255, tl.float32), tl.zeros([BLOCK], tl.float32)
     start = 0
     while start < area:
-        level = tl.load(source + tl.minimum(start + tl.arange(0, BLOCK), area - 1)) >> shift & 255
+        pixel = tl.minimum(start + tl.arange(0, BLOCK), area - 1)
+        if FLOATS:
+            level = tl.load(source + (3 * pixel + channel)).to(tl.float32, bitcast=True)
+        else:
+            level = (tl.load(source + pixel) >> 8 * channel & 255).to(tl.float32)
         lows, highs = tl.minimum(lows, level), tl.maximum(highs, level)
         start += BLOCK
-    low, high, levels = tl.min(lows), tl.max(highs), tl.arange(0, 256)
-    scale = 255.0 / tl.maximum(high - low, 1).to(tl.float64)
-    stretched = (levels.to(tl.float64) * scale - low.to(tl.float64) * scale + rounding(arithmetic)).to(tl.int32)
-    return tl.where(high > low, clip(stretched, 0, 255), levels)
+    return tl.min(lows), tl.max(highs) - tl.min(lows)
+
+
+@jit
+def _stretch(level: Value, low: Value, spread: Value, arithmetic: Value, FLOATS: tl.constexpr) -> Value:
+    level = level.to(tl.float32)
+    if arithmetic == PILLOW:
+        scale = 255.0 / tl.maximum(spread, 1.0).to(tl.float64)
+        stretched = tl.floor(level.to(tl.float64) * scale - low.to(tl.float64) * scale).to(tl.float32)
+    elif arithmetic == VERSION_1:
+        stretched = (level - low) * (tl.div_rn(1.0, spread) * 255.0)
+    else:
+        stretched = tl.div_rn(level - low, spread * (1 / 255))
+    return cut_off(tl.where(spread > 0, stretched, level), FLOATS)
 
 
 @jit
@@ -122,6 +164,31 @@ def _equalized(source: Value, area: Value, shift: Value, BLOCK: tl.constexpr) ->
 
 
 @jit
+def float_kernel(packed: Value, table: Value, scratch: Value, columns: Value, BLOCK: tl.constexpr) -> None:
+    row = table_row(packed, table, tl.program_id(0), columns)
+    source, target = images(scratch, row)
+    area = integer(row + HEIGHT) * integer(row + WIDTH)
+    kind, arithmetic = integer(row + PARAMETERS), integer(row + PARAMETERS + 1)
+    factor, mean = tl.load(row + PARAMETERS + 3), tl.zeros([], tl.float64)
+    if kind == CONTRAST:
+        mean = _mean(row, source, area, BLOCK, True)
+    for channel in range(3):
+        low, spread = 0.0, 0.0
+        if kind == AUTOCONTRAST:
+            low, spread = _range(source, area, channel, BLOCK, True)
+        start = 0
+        while start < area:
+            pixel = start + tl.arange(0, BLOCK)
+            level = tl.load(source + (3 * pixel + channel), pixel < area, 0).to(tl.float32, bitcast=True)
+            if kind == CONTRAST:
+                level = blend(mean, level, factor, arithmetic, True)
+            else:
+                level = _stretch(level, low, spread, arithmetic, True)
+            tl.store(target + (3 * pixel + channel), level.to(tl.int32, bitcast=True), pixel < area)
+            start += BLOCK
+
+
+@jit
 def kernel(packed: Value, table: Value, scratch: Value, columns: Value, BLOCK: tl.constexpr) -> None:
     row = table_row(packed, table, tl.program_id(0), columns)
     source, target = images(scratch, row)
@@ -130,16 +197,16 @@ def kernel(packed: Value, table: Value, scratch: Value, columns: Value, BLOCK: t
 
     # What each level becomes, for the three channels in one word.
     if kind == CONTRAST:
-        mean = _mean(source, area, tl.where(integer(row + PARAMETERS + 2) != 0, PILLOW, arithmetic), BLOCK)
-        mean = tl.where(arithmetic == PILLOW, tl.floor(mean + 0.5), mean)
-        level = blend(mean.to(tl.float32), tl.arange(0, 256), tl.load(row + PARAMETERS + 3).to(tl.float32), arithmetic)
+        mean = _mean(row, source, area, BLOCK, False)
+        level = blend(mean, tl.arange(0, 256), tl.load(row + PARAMETERS + 3), arithmetic, False)
         mapping = pack(level, level, level)
     else:
         mapping = tl.zeros([256], tl.int32)
         shift = 0
         while shift < 24:
             if kind == AUTOCONTRAST:
-                mapping |= _stretched(source, area, shift, arithmetic, BLOCK) << shift
+                low, spread = _range(source, area, shift // 8, BLOCK, False)
+                mapping |= _stretch(tl.arange(0, 256), low, spread, arithmetic, False) << shift
             else:
                 mapping |= _equalized(source, area, shift, BLOCK) << shift
             shift += 8
@@ -154,10 +221,13 @@ def kernel(packed: Value, table: Value, scratch: Value, columns: Value, BLOCK: t
 
 
 class _Tone(PixelOp):
+    def programs(self, table: np.ndarray) -> np.ndarray:
+        """One takes a whole image, once to measure it and once to change it."""
+        return np.ones(len(table), np.int64)
+
     def run_kernel(self, launch: Launch, memory: Memory, target: Target | None) -> None:
-        """One program takes a whole image, once to measure it and once to change it."""
         arguments = (memory.packed, launch.table, memory.scratch, launch.columns, 8 * BLOCK_PIXELS)
-        kernel.launch((launch.rows,), *arguments, num_warps=16)
+        (float_kernel if launch.in_floats else kernel).launch((launch.programs,), *arguments, num_warps=16)
 
 
-_Tone("tone", reference, kernel)
+_Tone("tone", reference, kernel, takes_floats=True)

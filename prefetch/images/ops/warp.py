@@ -12,12 +12,15 @@ import torch
 from PIL import Image
 
 from .._private import inverse_affine_matrix, perspective_coefficients
-from ..recorded import PIL, RecordedImage, Unsupported
+from ..closeness import EXACT, NEIGHBOURS, OUTLIERS, ROUNDING
+from ..recorded import PIL, RecordedImage, TooInexact, Unsupported
 from . import geometry, lookup
 from .arguments import fill_levels, filter_name, lowers, no_kernel, pair, pillow_fill
 from .homography import BICUBIC, BILINEAR, FADE_TO_BLACK, FADE_TO_FILL, NEAREST
 
 _FIXED_POINT_LIMIT = 32768  # Pillow uses floats for positions past this.
+_TRIED_PLACES = np.random.default_rng(0).random((2, 1024))  # As shares of the width and the height.
+_BETWEEN_PIXELS = "lands exactly between pixels; use bilinear interpolation"
 _QUARTER_TURNS = {90: Image.Transpose.ROTATE_90, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_270}
 
 
@@ -40,8 +43,22 @@ def _pillow_nearest(matrix: Sequence[float], height: int, width: int) -> tuple[S
     for scale, shift, size in ((a, c, width), (e, f, height)):
         added = np.cumsum([shift + scale * 0.5] + [scale] * (size - 1))
         if not np.array_equal(np.floor(added), np.floor(scale * (np.arange(size) + 0.5) + shift)):
-            raise Unsupported("lands exactly between pixels; use bilinear interpolation")
+            raise Unsupported(_BETWEEN_PIXELS)
     return matrix, True
+
+
+def _has_many_ties(matrix: Sequence[float], height: int, width: int) -> bool:
+    """Whether it often lands on the edge between two pixels, as a scale of a half does everywhere.
+
+    torchvision finds positions in float32, so its rounding errors decide those.
+    """
+    a, b, c, d, e, f, g, h = (*matrix, 0, 0)[:8]
+    centres = np.floor(_TRIED_PLACES * ((width,), (height,))) + 0.5
+    positions = np.array(((a, b), (d, e), (g, h))) @ centres + ((c,), (f,), (1,))
+    with np.errstate(all="ignore"):
+        positions = positions[:2] / positions[2]
+        ties = np.abs(positions - positions.round()) < (height + width) * 2.0**-25
+    return np.count_nonzero(ties) > OUTLIERS / 2 * centres.shape[1]
 
 
 def push(
@@ -51,11 +68,15 @@ def push(
     height, width = size or (recorded.height, recorded.width)
     if min(height, width) < 1 or not all(map(math.isfinite, matrix)):
         raise Unsupported("warps to nothing")
+    if recorded.levels.dtype in (torch.float16, torch.bfloat16):  # torchvision then finds the positions in that, too.
+        raise TooInexact(lookup.HALF_PRECISION)
     exact = is_pil
     if name == "nearest":
         method = NEAREST
         if is_pil and len(matrix) == 6:
             matrix, exact = _pillow_nearest(matrix, height, width)
+        if not exact and _has_many_ties(matrix, height, width):
+            raise TooInexact(_BETWEEN_PIXELS)
     elif name == "bilinear":
         method = BILINEAR if is_pil else FADE_TO_BLACK if fill is None else FADE_TO_FILL
     elif name == "bicubic" and is_pil:
@@ -69,9 +90,9 @@ def push(
     if filled is None or (method >= FADE_TO_BLACK and recorded.levels.values[::256].any()):
         raise Unsupported("fills with a value that no pixel can have here; put it before ToTensor and Normalize")
     recorded, colour = filled
-    recorded = recorded.push("warp", method, *colour, *(*matrix, 0, 0)[:8], size=size, exact=exact, gain=2)
-    # At a tie, the neighbouring pixel may have any level.
-    return recorded if exact or method != NEAREST else recorded._replace(bound=math.inf)
+    own = EXACT if exact else NEIGHBOURS if method == NEAREST else ROUNDING
+    gain = 2 if method == BICUBIC else 1
+    return recorded.push("warp", method, *colour, *(*matrix, 0, 0)[:8], size=size, closeness=own, gain=gain)
 
 
 @lowers("affine")

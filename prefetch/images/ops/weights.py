@@ -1,8 +1,8 @@
 """Which input pixels a view's output pixels read, and with what weights, as Pillow works them out.
 
-Weights are found in float64 and rounded to 22 bits. `taps_of` is the reference, and `weigh` the kernel. For each
-image and axis, the kernel writes `taps + 1` lines of `side` int32 values. The first line holds each output
-position's first input position, or -1 where the output is fill.
+Weights are found in float64 and rounded to 22 bits, or for float tensors to float32. `taps_of` is the reference, and
+`weigh` the kernel. For each image and axis, the kernel writes `taps + 1` lines of `side` 32-bit values. The first line
+holds each output position's first input position, or -1 where the output is fill.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..kernels.common import Value, clip, integer, table_row
+from ..kernels.common import Value, Values, clip, integer, table_row
 from ..kernels.lazy import jit
 from ..view import (
     BICUBIC,
+    BICUBIC_TORCH,
     BILINEAR,
+    BILINEAR_TORCH,
     BOX,
     CONSTANT,
     LANCZOS,
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
 
 BITS = 22
 ONE = 1 << BITS
+TORCH_LIMIT = 1 << 15  # torch keeps as many of the bits as leave every weight of the axis below this.
+FLOAT_ONE = 0x3F800000  # The bits of a float32.
 PI = math.pi
 HAMMING_MEAN, HAMMING_SWING = float(np.float32(0.54)), float(np.float32(0.46))  # Pillow has them as float32.
 
@@ -53,9 +57,9 @@ def _sinc(x: np.ndarray) -> np.ndarray:
 
 def _filter(signed: np.ndarray, method: int) -> np.ndarray:
     x = np.abs(signed)
-    if method == BILINEAR:
+    if method in (BILINEAR, BILINEAR_TORCH):
         return np.maximum(1.0 - x, 0.0)
-    if method == BICUBIC:
+    if method in (BICUBIC, BICUBIC_TORCH):
         outer = np.where(x < 2.0, (((x - 5) * x + 8) * x - 4) * -0.5, 0.0)
         return np.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1, outer)
     if method == BOX:
@@ -65,7 +69,19 @@ def _filter(signed: np.ndarray, method: int) -> np.ndarray:
     return np.where(x == 0, 1.0, np.where(x < 1.0, _sinc(x) * (HAMMING_MEAN + HAMMING_SWING * np.cos(x * PI)), 0.0))
 
 
-def taps_of(axis: Axis, method: int, padding: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _mixes(axis: Axis, method: int, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The input positions that these positions of the resized image mix, and weights that add up to one."""
+    scale = axis.scale
+    stretch = max(scale, 1.0)
+    centre, support = axis.box_start + (u[:, None] + 0.5) * scale, SUPPORT[method] * stretch
+    positions = np.maximum((centre - support + 0.5).astype(np.int64), 0) + np.arange(int(axis.taps(method)))
+    end = np.minimum((centre + support + 0.5).astype(np.int64), axis.length)
+    weights = np.where(positions < end, _filter((positions - centre + 0.5) * (1.0 / stretch), method), 0.0)
+    total = np.cumsum(weights, axis=1)[:, -1:]
+    return np.minimum(positions, end - 1), weights / np.where(total == 0, 1.0, total)
+
+
+def taps_of(axis: Axis, method: int, padding: int, in_floats: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each output position: the input positions, their weights, and whether it is fill."""
     count = axis.high - axis.low
     u = axis.origin + axis.step * np.arange(axis.size) - axis.low
@@ -82,16 +98,17 @@ def taps_of(axis: Axis, method: int, padding: int) -> tuple[np.ndarray, np.ndarr
         elif method in (NEAREST_TORCH, NEAREST_EXACT):
             u = (u + 0.5 * (method == NEAREST_EXACT)).astype(np.float32) * np.float32(scale)
         positions = np.minimum(u.astype(np.int64), axis.length - 1)[:, None]
-        return positions, np.full(positions.shape, ONE), filled
+        return positions, np.full(positions.shape, 1.0 if in_floats else ONE), filled
 
-    stretch = max(scale, 1.0)
-    centre, support = axis.box_start + (u[:, None] + 0.5) * scale, SUPPORT[method] * stretch
-    positions = np.maximum((centre - support + 0.5).astype(np.int64), 0) + np.arange(int(axis.taps(method)))
-    end = np.minimum((centre + support + 0.5).astype(np.int64), axis.length)
-    weights = np.where(positions < end, _filter((positions - centre + 0.5) * (1.0 / stretch), method), 0.0)
-    total = np.cumsum(weights, axis=1)[:, -1:]
-    weights /= np.where(total == 0, 1.0, total)
-    return np.minimum(positions, end - 1), (weights * ONE + np.copysign(0.5, weights)).astype(np.int64), filled
+    positions, weights = _mixes(axis, method, u)
+    if in_floats:
+        return positions, weights, filled
+    one = ONE
+    if method >= BILINEAR_TORCH:
+        largest = _mixes(axis, method, np.arange(axis.resized))[1].max()
+        while largest * one + 0.5 >= TORCH_LIMIT:
+            one //= 2
+    return positions, (weights * one + np.copysign(0.5, weights)).astype(np.int64) * (ONE // one), filled
 
 
 @jit
@@ -100,15 +117,16 @@ def _sinc_of(angle: Value) -> Value:
 
 
 @jit
-def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: Value) -> Value:
+def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: Value, SINES: tl.constexpr) -> Value:
+    """The filters that need SINES take a second to compile."""
     signed = (position.to(tl.float64) - centre + 0.5) * squeeze
     x, pi = tl.abs(signed), tl.full([1], PI, tl.float64)
-    if method == BILINEAR:
+    if (method == BILINEAR) | (method == BILINEAR_TORCH):
         weight = tl.maximum(1.0 - x, 0.0)
-    elif method == BICUBIC:
+    elif (method == BICUBIC) | (method == BICUBIC_TORCH):
         outer = tl.where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)
         weight = tl.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, outer)
-    elif method == BOX:
+    elif not SINES or method == BOX:
         weight = ((signed > -0.5) & (signed <= 0.5)).to(tl.float64)
     elif method == LANCZOS:
         weight = tl.where(x < 3.0, _sinc_of(x * pi) * _sinc_of(x / 3.0 * pi), 0.0)
@@ -119,9 +137,46 @@ def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: 
 
 
 @jit
-def weigh(packed: Value, table: Value, weights: Value, side: Value, taps: Value, BLOCK: tl.constexpr) -> None:
+def _mix(u: Value, row: Value, axis: Value, scale: Value, SINES: tl.constexpr) -> Values:
+    """For positions of the resized image: what _weight needs, and the sum and the largest of their weights."""
+    stretch = tl.maximum(scale, 1.0)
+    squeeze, support = 1.0 / stretch, tl.load(row + REACH) * stretch
+    centre = tl.load(axis + BOX_START) + (u.to(tl.float64) + 0.5) * scale
+    first = tl.maximum((centre - support + 0.5).to(tl.int32), 0)
+    end = tl.minimum((centre + support + 0.5).to(tl.int32), integer(axis + LENGTH))
+    method, used = integer(row + METHOD), integer(axis + TAPS)
+    total, largest = tl.zeros_like(centre), tl.zeros_like(centre)
+    tap = 0
+    while tap < used:
+        weight = _weight(first + tap, end, centre, squeeze, method, SINES)
+        total, largest = total + weight, tl.maximum(largest, weight)
+        tap += 1
+    return first, end, centre, squeeze, tl.where(total == 0, 1.0, total), largest
+
+
+@jit
+def _torchs_one(row: Value, axis: Value, scale: Value, BLOCK: tl.constexpr) -> Value:
+    """The whole number that torch has for a weight of one."""
+    resized, shares = integer(axis + RESIZED), tl.zeros([BLOCK], tl.float64)
+    start = 0
+    while start < resized:
+        mix = _mix(tl.minimum(start + tl.arange(0, BLOCK), resized - 1), row, axis, scale, False)
+        shares = tl.maximum(shares, mix[5] / mix[4])
+        start += BLOCK
+    largest, one = tl.max(shares), tl.full([], ONE, tl.int32)
+    while largest * one.to(tl.float64) + 0.5 >= TORCH_LIMIT:
+        one >>= 1
+    return one
+
+
+@jit
+def weigh(
+    packed: Value, table: Value, weights: Value, side: Value, taps: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
+) -> None:
     row = table_row(packed, table, tl.program_id(0), COLUMNS)
     axis = row + ROWS_AT + tl.program_id(1) * AXIS_COLUMNS
+    if tl.program_id(2) * BLOCK >= integer(axis + SIZE):  # The grid is made for the launch's longest side.
+        return
     x = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     live = x < integer(axis + SIZE)
     line = weights + (tl.program_id(0) * 2 + tl.program_id(1)).to(tl.int64) * (taps + 1) * side + x
@@ -139,23 +194,19 @@ def weigh(packed: Value, table: Value, weights: Value, side: Value, taps: Value,
     box_start, box_length, reach = tl.load(axis + BOX_START), tl.load(axis + BOX_LENGTH), tl.load(row + REACH)
     scale = tl.where(box_length != 0, box_length, length.to(tl.float64)) / resized.to(tl.float64)
     if ((length != resized) | (box_length != 0)) & (reach != 0):
-        stretch = tl.maximum(scale, 1.0)
-        squeeze = 1.0 / stretch
-        centre = box_start + (u.to(tl.float64) + 0.5) * scale
-        support = reach * stretch
-        u = tl.maximum((centre - support + 0.5).to(tl.int32), 0)
-        end = tl.minimum((centre + support + 0.5).to(tl.int32), length)
+        u, end, centre, squeeze, total, _ = _mix(u, row, axis, scale, not FLOATS)
+        one = tl.full([], ONE, tl.int32)
+        if not FLOATS and method >= BILINEAR_TORCH:
+            one = _torchs_one(row, axis, scale, BLOCK)
         used = integer(axis + TAPS)
-        total = tl.zeros([BLOCK], tl.float64)
         tap = 0
         while tap < used:
-            total += _weight(u + tap, end, centre, squeeze, method)
-            tap += 1
-        total = tl.where(total == 0, 1.0, total)
-        tap = 0
-        while tap < used:
-            weight = _weight(u + tap, end, centre, squeeze, method) / total * ONE
-            tl.store(line + (tap + 1) * side, (weight + tl.where(weight < 0, -0.5, 0.5)).to(tl.int32), live)
+            weight = _weight(u + tap, end, centre, squeeze, method, not FLOATS) / total
+            if FLOATS:
+                bits = weight.to(tl.float32).to(tl.int32, bitcast=True)
+            else:
+                bits = (weight * one.to(tl.float64) + tl.where(weight < 0, -0.5, 0.5)).to(tl.int32) * (ONE // one)
+            tl.store(line + (tap + 1) * side, bits, live)
             tap += 1
     else:
         if method == NEAREST_PILLOW:
@@ -168,5 +219,5 @@ def weigh(packed: Value, table: Value, weights: Value, side: Value, taps: Value,
         elif (method == NEAREST_TORCH) | (method == NEAREST_EXACT):
             u = ((u.to(tl.float32) + tl.where(method == NEAREST_EXACT, 0.5, 0.0)) * scale.to(tl.float32)).to(tl.int32)
         u = tl.minimum(u, length - 1)
-        tl.store(line + side, tl.full([BLOCK], ONE, tl.int32), live)
+        tl.store(line + side, tl.full([BLOCK], FLOAT_ONE if FLOATS else ONE, tl.int32), live)
     tl.store(line, tl.where(filled, -1, u), live)

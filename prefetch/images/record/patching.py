@@ -40,6 +40,19 @@ def gated(original: Callable[..., Any], handler: Handler) -> FunctionType:
     return gate
 
 
+class _Operator:
+    """Takes the place of one of torch.ops. Under a dispatch mode, torch looks the operator's overloads up on this."""
+
+    def __init__(self, original: Any, handler: Handler) -> None:
+        self._original, self._gate = original, gated(original, handler)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._gate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 class Hook:
     """Sends calls of `module`'s `name`, which may be dotted, to `handler`. It waits until the module is imported."""
 
@@ -56,6 +69,8 @@ class Hook:
             if path[:1] != ["ops"]:  # An operator that does not exist has no callers either.
                 warn_of_missing(f"{self.module}.{self.name}")
             return []
+        if path[:1] == ["ops"]:
+            return [(owner, attribute, _Operator(function, self.handler), function)]
         is_python = type(function) is FunctionType
         home = function.__globals__.get("__name__") if is_python else getattr(function, "__module__", None)
         if (is_python or isinstance(owner, type)) and str(home).partition(".")[0] != self.module.partition(".")[0]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ...monitor.stats import CPU, DEVICE, HELD, BatchStats
-from ..recorded import Call, RecordedImage, Unsupported, trimmed
+from ..recorded import Call, RecordedImage, TooInexact, Unsupported, trimmed
 from . import callers
 from .active import Suspended, state
 
@@ -143,7 +143,8 @@ class Recorder:
         state.recorder = None
         try:
             result = recorded.lowered(lowering, call)
-        except Unsupported:
+        except Unsupported as error:
+            self.stats.kept_exact |= isinstance(error, TooInexact)
             raise
         except Exception as error:
             # If the arguments are wrong, the real function is about to say so in its own words.

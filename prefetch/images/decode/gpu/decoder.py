@@ -6,7 +6,6 @@ No window is delivered unless its flag has come back as 0, or Pillow made it.
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,10 +13,10 @@ import torch
 from PIL import Image
 
 from ...._errors import WarnOnce
-from .layout import COLUMNS, HEADER, HEIGHT, LEFT, TARGET, TOP, WIDTH, Totals, file_of, words_in
+from .layout import BYTES, COLUMNS, HEADER, HEIGHT, LEFT, TARGET, TOP, WIDTH, Totals, file_of
 
 if TYPE_CHECKING:
-    from ...sink import Context, Memory
+    from ...sink import Context, Memory, Steps
 
 # So many of the first batch's images are compared with Pillow's, at a few milliseconds each.
 CHECKED_IMAGES = 32
@@ -29,16 +28,17 @@ class ScanJob(NamedTuple):
     table: int
     totals: Totals
 
-    def run(self, memory: Memory, context: Context) -> Callable[[], bool] | None:
+    def run(self, memory: Memory, host: np.ndarray, context: Context) -> Steps | None:
         if not self.totals.images:
             return None
         if Decoder not in context.kept:
             context.kept[Decoder] = Decoder()
-        return context.kept[Decoder].run(self, memory, has_triton=context.backend.name == "Triton")
+        return context.kept[Decoder].run(self, memory, host, has_triton=context.backend.name == "Triton")
 
 
-def reference(words: np.ndarray) -> torch.Tensor:
-    """The bytes that the kernels are to write for the image at the start of `words`."""
+def reference(scan: np.ndarray) -> torch.Tensor:
+    """The bytes that the kernels are to write for the image that was sent as these."""
+    words = scan.view(np.uint32)
     top, left, height, width = words[[TOP, LEFT, HEIGHT, WIDTH]].tolist()
     window = Image.open(io.BytesIO(file_of(words))).crop((left, top, left + width, top + height))
     pixels = np.zeros((height, width, 4), np.uint8)
@@ -53,37 +53,39 @@ class Decoder:
         self._images = self._flagged = 0
         self._warn = WarnOnce()
 
-    def run(self, job: ScanJob, memory: Memory, *, has_triton: bool) -> Callable[[], bool] | None:
-        """Queue the decoding. What this returns is for when the device has finished, and says if pixels changed."""
-        table = np.ndarray((job.totals.images, COLUMNS), np.int64, memory.host, job.table)
-        headers, targets = table[:, HEADER].tolist(), table[:, TARGET].tolist()
-        packed, scratch = memory.packed, memory.scratch
+    def run(self, job: ScanJob, memory: Memory, host: np.ndarray, *, has_triton: bool) -> Steps | None:
+        """Queue the decoding. After the steps, every window is right."""
+        table = np.ndarray((job.totals.images, COLUMNS), np.int64, host, job.table)
+        places = [slice(start, start + size) for start, size in table[:, [HEADER, BYTES]].tolist()]
+        targets, packed, scratch = table[:, TARGET].tolist(), memory.packed, memory.scratch
         flags = self._launch(job, packed, scratch) if has_triton and self._is_trusted else None
         if flags is None:
-            for header, target in zip(headers, targets):
-                _put(reference(words_in(memory.host, header)), scratch, target)
+            for place, target in zip(places, targets):
+                _put(reference(host[place]), scratch, target)
             return None
         samples = []
         if not self._is_checked:
             self._is_checked = True
-            for header, target in zip(headers[:CHECKED_IMAGES], targets):
-                want = reference(words_in(memory.host, header))
+            for place, target in zip(places[:CHECKED_IMAGES], targets):
+                want = reference(host[place])
                 samples.append((want, scratch[target : target + len(want)].to("cpu", non_blocking=True)))
 
-        def confirm() -> bool:
+        def confirm() -> Steps:
+            yield True
             flagged = flags.numpy() != 0
             if any(not is_flagged and not torch.equal(*pair) for is_flagged, pair in zip(flagged, samples)):
                 self._give_up("the GPU's first images differ from Pillow's; please report this")
             self._count(len(flagged), int(flagged.sum()))
             # Batches that were queued before the check failed are made again too.
             again = np.flatnonzero(flagged | (not self._is_trusted)).tolist()
-            if again:
-                host = packed.cpu().numpy()  # The slot may hold another batch by now.
-                for image in again:
-                    _put(reference(words_in(host, headers[image])), scratch, targets[image])
-            return bool(again)
+            # The slot may hold another batch by now, so these images' own bytes come back from the device.
+            scans = [packed[places[image]].to("cpu", non_blocking=True) for image in again]
+            if scans:
+                yield True
+            for image, scan in zip(again, scans):
+                _put(reference(scan.numpy()), scratch, targets[image])
 
-        return confirm
+        return confirm()
 
     def _launch(self, job: ScanJob, packed: torch.Tensor, scratch: torch.Tensor) -> torch.Tensor | None:
         from . import launches  # Only here: a worker has no use for the kernels.
@@ -109,10 +111,10 @@ class Decoder:
         if self._flagged >= max(_SLOW_COUNT, _SLOW_SHARE * self._images):
             self._warn(
                 "slow",
-                f"the GPU could not decode {self._flagged} of {self._images} JPEGs, which are damaged or have very "
-                'large flat areas, so the main process did. decode="cpu" may be faster for this dataset.',
+                f"the GPU could not decode {self._flagged} of {self._images} JPEGs, which are damaged or repeat "
+                'a pattern, so the main process did. decode="cpu" may be faster for this dataset.',
             )
 
 
 def _put(pixels: torch.Tensor, scratch: torch.Tensor, target: int) -> None:
-    scratch[target : target + len(pixels)].copy_(pixels)
+    scratch[target : target + len(pixels)].copy_(pixels.pin_memory(), non_blocking=True)

@@ -85,7 +85,7 @@ def settle(
     real = lane < count
     lane = tl.minimum(lane, count - 1)
     follows = tl.load(lanes + HEAD * count + lane) != lane
-    start = tl.load(lanes + START * count + lane)
+    start = tl.load(lanes + START * count + lane, real, 0)
     # Volatile, since the lane before may belong to a program that is running now.
     wanted = tl.load(lanes + END * count + lane - 1, follows, 0, volatile=True)
     changed = real & (wanted != start)

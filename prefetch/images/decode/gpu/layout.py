@@ -23,7 +23,7 @@ QUANTISERS_AT = 24
 LOOKUPS_AT = QUANTISERS_AT + 3 * 32
 
 # The batch's table has a row of int64 for each image. Lanes, blocks and runs are numbered through the whole batch.
-HEADER, TARGET, FIRST_LANE, FIRST_BLOCK, FIRST_RUN, COLUMNS = range(6)
+HEADER, BYTES, TARGET, FIRST_LANE, FIRST_BLOCK, FIRST_RUN, COLUMNS = range(7)
 
 # Longer lanes settle in fewer rounds, but a batch of photos then has too few of them to fill a GPU.
 LANE_BITS = 1024
@@ -43,11 +43,6 @@ class Totals(NamedTuple):
     def device_bytes(self) -> int:
         """The memory that the pixels take, and launches.py while it makes them."""
         return 60 * self.lanes + 196 * self.blocks + 4 * RUN_PIXELS * self.runs
-
-
-def words_in(packed: np.ndarray, header: int) -> np.ndarray:
-    """A batch's bytes from an image's header on."""
-    return np.ndarray((len(packed) - header) // 4, np.uint32, packed, header)
 
 
 def file_of(words: np.ndarray) -> bytes:

@@ -15,6 +15,9 @@ from .layout import RUN_PIXELS, Totals
 
 # Most of a larger scan lies outside any crop, yet all of it would take pinned memory and cross the bus.
 MOST_SCAN_BYTES = 8 << 20
+# On a flat background the scan repeats itself, so a lane that starts wrong stays wrong, and the lanes settle one by
+# one while the whole batch waits. A photo takes about four rounds. The worker decodes a flat image quickly.
+MOST_REPEATING_LANES = 12
 # What decoding one batch may take. 256 crops of ImageNet photos take about a quarter of it.
 MOST_DEVICE_BYTES = 1 << 30
 # The share that may be promised to large photos. The rest is for the batch's other images, which are counted later.
@@ -35,7 +38,8 @@ class Scans:
 
 def _read(file: bytes, window: Window) -> _scan.Scan | None:
     scan = _scan.read(file, *window)
-    return scan if scan is not None and scan.size <= MOST_SCAN_BYTES else None
+    is_quick = scan is not None and scan.size <= MOST_SCAN_BYTES and not scan.repeats_for(MOST_REPEATING_LANES)
+    return scan if is_quick else None
 
 
 def promise_room(file: bytes, window: Window, sink: Sink) -> bool:
@@ -66,6 +70,6 @@ def place_scan(file: bytes, window: Window, sink: Sink) -> Placed | None:
     header, memory = sink.allocate(scan.size)
     scan.write(memory)
     target = sink.allocate_scratch(4 * pixels)
-    scans.rows.append((header, target, lanes, blocks, runs))
+    scans.rows.append((header, scan.size, target, lanes, blocks, runs))
     scans.totals = totals
     return Placed(SCRATCH, target - 4 * (top * width + left), 4 * width, 4, 1)
