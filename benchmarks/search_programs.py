@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import sys
 import traceback
 from pathlib import Path
@@ -23,6 +24,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first program's; each next one has the next")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    gc.freeze()  # Or every collection walks through all the libraries, and makes each worker copy their pages.
     outcomes: collections.Counter[str] = collections.Counter()
     for seed in range(arguments.seed, arguments.seed + arguments.programs):
         try:

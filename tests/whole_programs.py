@@ -186,12 +186,12 @@ def _problem(got, want, made):
     return ""
 
 
-def _two_epochs(loader):
-    """Or the type of the error."""
+def _two_epochs(loader, forgets=False):
+    """Or the error. A stock loader's had better forget its traceback, which would keep the workers alive."""
     try:
         return [batch for epoch in epochs_of(copies(loader), 2) for batch in epoch], generator_states()
     except (IndexError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:
-        return error
+        return error.with_traceback(None) if forgets else error
 
 
 def outcome(seed):
@@ -202,7 +202,7 @@ def outcome(seed):
     with (
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(),
-        simulated_gpu.running() if simulates else contextlib.nullcontext(),
+        contextlib.ExitStack() as simulation,
         # Or else few of the small images would be recorded with no GPU.
         mock.patch("prefetch.images.record.recorder.FEWEST_PIXELS_ON_CPU", 0) if seed % 2 else contextlib.nullcontext(),
     ):
@@ -212,10 +212,12 @@ def outcome(seed):
         write_files(root, [made.file], images)
         stock = _loader(made, root, images)
         if made.options["seed"] is None:
-            want = _two_epochs(stock)
+            want = _two_epochs(stock, forgets=True)
         else:  # The draws are then the prefetcher's own, and the stock code makes the pixels.
             with CudaPrefetcher(stock, "cpu", offload=False, seed=seed) as unchanged:
                 want = _two_epochs(unchanged)
+        if simulates:
+            simulation.enter_context(simulated_gpu.running())
         with CudaPrefetcher(_loader(made, root, images), made.device, **made.options) as prefetcher:
             got = _two_epochs(prefetcher)
             if isinstance(want, Exception):
