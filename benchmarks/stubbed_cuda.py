@@ -86,6 +86,7 @@ def stubbed() -> Iterator[None]:
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "current_stream": lambda device=None: stream,
+        "default_stream": lambda device=None: stream,
         "set_stream": _nothing,
         "is_current_stream_capturing": lambda: False,
         "get_device_name": lambda device=None: "stubbed GPU",

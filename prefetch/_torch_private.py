@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._utils import KeyErrorMessage
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -37,6 +39,13 @@ def current_stream_handle(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+@contextlib.contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Tensors are real ones here, even while the script traces with fake ones or is inside torch.func."""
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        yield
+
+
 def is_external(stream: torch.cuda.Stream) -> bool:
     """Whether another library owns it. torch then uses its address as its id."""
     return stream.stream_id == stream.cuda_stream != 0
@@ -63,6 +72,7 @@ def after_each_stream_switch(action: Callable[[], None]) -> None:
     wrap(torch._C, "_cuda_setStream")
     wrap(torch._C, "_accelerator_setStream")
     wrap(torch.cuda.Stream, "__enter__")
+    wrap(torch.cuda.Stream, "__exit__")
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:

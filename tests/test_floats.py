@@ -89,7 +89,7 @@ def test_the_bound_holds_in_each_finished_images_own_range(recipe, kind, device)
 @pytest.mark.parametrize("recipe", STAY)
 def test_a_step_that_would_magnify_a_rounding_stays_on_the_cpu_and_says_so(recipe, kind):
     loader = DataLoader(dataset_of(kind, STAY[recipe]), 2)
-    with pytest.warns(UserWarning, match="on the CPU"):
+    with pytest.warns(UserWarning, match="on the CPU, because .*(would magnify|is not linear|half precision)"):
         ((got, _),) = CudaPrefetcher(loader, "cuda", offload=True)
     assert torch.equal(got.cpu(), next(iter(loader))[0])
 
@@ -100,6 +100,17 @@ def test_a_masks_background_stays_zero_and_its_mass_is_kept():
     assert torch.equal(got.cpu() > 1e-4, want > 1e-4)
     assert not got.cpu()[want == 0].gt(1e-6).any()
     assert got.sum().item() == pytest.approx(want.sum().item(), 1e-5)
+
+
+@pytest.mark.parametrize("flips_after", [False, True])
+@pytest.mark.parametrize("side", [112, 160, 224])
+def test_version_1_rounds_a_resize_of_uint8_only_once(side, flips_after, device):
+    """Rounded after each pass, such a mask would gain a fifth of its mass."""
+    steps = [v1.PILToTensor(), v1.Resize((side, side)), *[v1.RandomInvert(1)] * flips_after, torch.Tensor.float]
+    got, want, plan = both_ways(dataset_of("mask", v1.Compose(steps)), device)
+    assert not plan.on_cpu
+    assert not Bound(outliers=True).problem(got, want)
+    assert abs((got.cpu() - want).sum()) <= 3
 
 
 @pytest.mark.cuda

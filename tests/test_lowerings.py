@@ -58,7 +58,7 @@ def test_the_random_calls_reach_every_op_and_filter():
     found = set().union(*map(op_programs.features, op_programs.covering().values()))
     ours = op_programs.OP_NAMES - {"resample"}
     assert {feature[0] for feature in found} >= ours
-    assert {feature[1] for feature in found if feature[0] == "view"} == set(range(11))
+    assert {feature[1] for feature in found if feature[0] == "view"} == set(range(12))
     assert {feature[1] for feature in found if feature[0] == "padding"} == set(range(6))
 
 

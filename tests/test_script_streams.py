@@ -6,6 +6,7 @@ import contextlib
 import pytest
 import torch
 from helpers import Pictures, assert_same, seed_all
+from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
@@ -64,7 +65,19 @@ def reading_old_batches(loader, using):
     yield from results
 
 
+def fetching_on_its_own_stream(loader, using):
+    own, batches = torch.cuda.Stream(), iter(loader)
+    for _ in range(len(loader)):
+        with using(own):
+            images, labels = next(batches)
+            images = images.cuda(non_blocking=True) * 2
+        torch.cuda.current_stream().wait_stream(own)
+        images.record_stream(torch.cuda.current_stream())
+        yield images.sum((1, 2, 3)) + labels.cuda()
+
+
 LOOPS = {
+    "next() on its own": fetching_on_its_own_stream,
     "one ahead": reading_ahead(1),
     "five ahead": reading_ahead(5),
     "own stream": training_on_its_own_stream,
@@ -117,6 +130,28 @@ def test_next_does_not_wait_for_the_step_on_either_stream(gpu, on_its_own, optio
     step = stream.record_event()
     next(batches), next(batches)
     assert not step.query()
+
+
+def test_next_does_not_wait_for_a_step_on_the_stream_that_torch_also_gave_to_us(gpu):
+    batches = iter(CudaPrefetcher(DataLoader(Pictures(RECIPE, repeat=4), 2), depth=1))
+    next(batches)
+    for _ in range(32):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            torch.cuda._sleep(3 * SECOND)
+    step = stream.record_event()
+    next(batches), next(batches)
+    assert not step.query()
+
+
+def test_a_stream_may_first_be_used_while_the_script_traces_with_fake_tensors(gpu):
+    kept = next(iter(CudaPrefetcher(DataLoader(range(4)))))
+    with FakeTensorMode(), torch.cuda.stream(stream := torch.cuda.Stream()):
+        pass
+    with torch.cuda.stream(stream):
+        more = kept + 1
+        del kept
+    torch.cuda.synchronize()
+    assert (more.tolist(), gpu.take_faults()) == ([1], [])
 
 
 def test_a_stream_that_joins_a_graph_capture_is_left_alone(gpu, monkeypatch):

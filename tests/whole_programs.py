@@ -194,6 +194,12 @@ def _two_epochs(loader, forgets=False):
         return error.with_traceback(None) if forgets else error
 
 
+def _wrapped(made, root, images, options):
+    with CudaPrefetcher(_loader(made, root, images), made.device, **options) as prefetcher:
+        got = _two_epochs(prefetcher)
+        return got, not isinstance(got, Exception) and bool(prefetcher.plan().offloaded)
+
+
 def outcome(seed):
     """Whether the images "moved" or "stayed", or the stock loader "refused". It raises if wrapping changes anything."""
     made = program(seed)
@@ -218,16 +224,14 @@ def outcome(seed):
                 want = _two_epochs(unchanged)
         if simulates:
             simulation.enter_context(simulated_gpu.running())
-        with CudaPrefetcher(_loader(made, root, images), made.device, **made.options) as prefetcher:
-            got = _two_epochs(prefetcher)
-            if isinstance(want, Exception):
-                assert type(got) is type(want) or "nothing can move" in str(got), f"{got!r:.300} for {want!r:.300}"
-                return "refused"
-            if isinstance(got, Exception):
-                if "nothing can move" in str(got):
-                    return "stayed"
-                raise got
-            has_moved = bool(prefetcher.plan().offloaded)
+        got, has_moved = _wrapped(made, root, images, made.options)
+        if "nothing can move" in str(got if isinstance(got, Exception) else ""):
+            got, has_moved = _wrapped(made, root, images, {**made.options, "offload": "auto"})
+        if isinstance(want, Exception):
+            assert type(got) is type(want), f"{got!r:.300} for {want!r:.300}"
+            return "refused"
+        if isinstance(got, Exception):
+            raise got
         assert len(got[0]) == len(want[0])
         for number, pair in enumerate(zip(got[0], want[0])):
             assert not (problem := _problem(*pair, made)), f"batch {number}: {problem}"

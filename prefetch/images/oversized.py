@@ -28,6 +28,8 @@ def shrunk(recorded: RecordedImage, sink: Sink) -> RecordedImage:
 
 
 def _resized(origin: Pixels, view: View) -> np.ndarray:
+    if view.method == v.BILINEAR_IN_FLOATS:  # The canvas rounds twice, which keeps within that resize's bound.
+        view = view._replace(method=v.BILINEAR)
     window = view.window()
     pixels = origin.read(window)
     if canvas.is_built():

@@ -74,6 +74,10 @@ def compile_program(tensors: Sequence[RecordedTensor], layouts: Sequence[Layout]
     return Program(compiler.launches(compiler.rounds), buffers)
 
 
+def _for_view(turn: int, view: View, in_floats: bool) -> tuple[int, str, bool]:
+    return turn, resample.OP.name, resample.mixes_floats(view, in_floats)
+
+
 class _Compiler:
     def __init__(self, images: list[RecordedImage], sink: Sink) -> None:
         self._sink = sink
@@ -100,7 +104,7 @@ class _Compiler:
             channels, height, width = row_shape(tensor)
             offsets = range(start, size, channels * height * width)
             if isinstance(tensor.rows, Bulk):
-                tables[0, resample.OP.name, tensor.rows.in_floats] += self._bulk_rows(tensor.rows, offsets)
+                self._add_bulk(tensor.rows, offsets, tables)
                 continue
             for offset, row in zip(offsets, tensor.rows, strict=True):
                 if isinstance(row, RecordedImage):
@@ -115,17 +119,18 @@ class _Compiler:
             self._levels[levels] = self._sink.put(levels.values)
         return self._levels[levels]
 
-    def _bulk_rows(self, bulk: Bulk, offsets: range) -> list[Any]:
-        row = resample.row(*bulk.place(self._sink), np.array(offsets), self._table_of(bulk.levels))  # type: ignore[arg-type]
+    def _add_bulk(self, bulk: Bulk, offsets: range, tables: Tables) -> None:
+        view, placed = bulk.place(self._sink)
+        row = resample.row(view, placed, np.array(offsets), self._table_of(bulk.levels))  # type: ignore[arg-type]
         table = np.empty((len(offsets), len(row)))
         for at, values in enumerate(row):
             table[:, at] = values
-        return list(table)
+        tables[_for_view(0, view, bulk.in_floats)] += list(table)
 
     def _add_image(self, recorded: RecordedImage, offset: int, tables: Tables) -> None:
         view, placed = self._add_steps(recorded)
         row = resample.row(view, placed, offset, self._table_of(recorded.levels))
-        tables[0, resample.OP.name, recorded.in_floats].append(row)
+        tables[_for_view(0, view, recorded.in_floats)].append(row)
         for turn, erasure in enumerate(recorded.erasures, 1):
             tables[turn, erase.OP.name, False].append(erase.row(recorded, erasure, offset, self._sink))
 
@@ -143,7 +148,7 @@ class _Compiler:
         for turn, step in enumerate(steps):
             target, in_floats = targets[turn % 2], turn >= floats_from
             if isinstance(step, View):
-                self.rounds[turn, resample.OP.name, in_floats].append(resample.row(step, placed, target, -1))
+                self.rounds[_for_view(turn, step, in_floats)].append(resample.row(step, placed, target, -1))
             else:
                 before = steps[turn - 1]
                 data = (0, 0) if step.data is None else (self._sink.put(step.data), step.data.nbytes)

@@ -149,9 +149,7 @@ class RecordedImage(NamedTuple):
     def after_op(self, own: Closeness, gain: float) -> RecordedImage:
         """See Closeness.then."""
         if gain == JUMP and not self.closeness.only_at_ties:
-            raise TooInexact(
-                "would magnify the rounding of an earlier step on tensors; put it first, or use both on the PIL image"
-            )
+            raise TooInexact("would magnify the rounding of an earlier step on tensors; do both steps on the PIL image")
         closeness = self.closeness.then(own, gain, in_floats=self.in_floats)
         return self if closeness is self.closeness else self._replace(closeness=closeness)
 

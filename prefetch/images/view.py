@@ -15,8 +15,11 @@ from .pixels import Window
 COPY, BILINEAR, BICUBIC, NEAREST_PILLOW, NEAREST_TORCH, NEAREST_EXACT, LANCZOS, BOX, HAMMING = range(9)
 # For uint8 tensors torch has Pillow's filters, but with only 15 bits for the largest weight of each axis.
 BILINEAR_TORCH, BICUBIC_TORCH = 9, 10
+# torchvision's version 1 resizes a uint8 tensor in floats, and so rounds once where the others round after each pass.
+BILINEAR_IN_FLOATS = 11
 # How far each filter reaches, in pixels of the smaller image.
-SUPPORT = {BILINEAR: 1.0, BICUBIC: 2.0, LANCZOS: 3.0, BOX: 0.5, HAMMING: 1.0, BILINEAR_TORCH: 1.0, BICUBIC_TORCH: 2.0}
+SUPPORT = {BILINEAR: 1.0, BICUBIC: 2.0, LANCZOS: 3.0, BOX: 0.5, HAMMING: 1.0}
+SUPPORT |= {BILINEAR_TORCH: 1.0, BICUBIC_TORCH: 2.0, BILINEAR_IN_FLOATS: 1.0}
 # CONSTANT fills with a level. VALUE fills with an output value, so only an image's last step can have it.
 UNPADDED, CONSTANT, EDGE, REFLECT, SYMMETRIC, VALUE = range(6)
 

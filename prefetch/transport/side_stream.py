@@ -6,7 +6,7 @@ All of it runs on the caller's thread, inside next(). What always holds:
 - Every delivered tensor is recorded on the script's streams, so that the side stream does not
   reuse its memory while the model reads it.
 - For the sake of streams that we cannot see, a batch is complete when it is delivered, unless the
-  side stream may be waiting for the caller's. And run.py holds it until the next one is asked for.
+  side stream may be behind the script's own work. And run.py holds it until the next one is asked for.
 - The host gets only a few batches ahead of the caller's stream, which bounds that memory. It waits
   for the caller's stream at no other time.
 - An event is recorded again only once it is complete, and on the stream that it was on. Whoever
@@ -59,7 +59,6 @@ class SideStream:
         self._index = device.index
         self._side, self._sharers = _least_used(device, self)
         self._script = script_streams(device)
-        self._script.leave_out(self._side)
         self._caller = cuda.current_stream(device)
         self._caller_handle = self._caller.cuda_stream
         self._lead = depth + 2
@@ -83,10 +82,12 @@ class SideStream:
 
     def __enter__(self) -> None:
         self._see_caller()
+        self._script.staging.on = self._side.cuda_stream
         cuda.set_stream(self._side)
 
     def __exit__(self, *_: object) -> None:
         cuda.set_stream(self._caller)
+        self._script.staging.on = None
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return host.to(self._device, non_blocking=True, copy=True)
@@ -135,7 +136,7 @@ class SideStream:
         for part in parts:
             part.record_stream(self._caller)
         self._script.hand_over(self._side, done, parts)
-        if not any(sharer.follows_caller for sharer in self._sharers):
+        if not (self._script.has(self._side) or any(sharer.follows_caller for sharer in self._sharers)):
             self.wait_for(done)
         if self._arrived is not None:
             self._deliveries.append((self._arrived, marks, counted))

@@ -16,7 +16,7 @@ from ..levels import RAW, Levels
 from ..ops import colour, homography
 from ..pixels import Window
 from ..recorded import RecordedImage, Step
-from ..view import VALUE, Axis, View
+from ..view import BILINEAR_IN_FLOATS, VALUE, Axis, View
 from . import pillow_check
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def can_draw(recorded: RecordedImage) -> bool:
                 return False
             if not _is_trusted(step.op):
                 return False
-        elif not _is_trusted("resize" if step.method else "copy"):  # type: ignore[union-attr]
+        elif step.method == BILINEAR_IN_FLOATS or not _is_trusted("resize" if step.method else "copy"):  # type: ignore[union-attr]
             return False
     return True
 

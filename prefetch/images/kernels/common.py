@@ -77,6 +77,14 @@ def clip(value: Value, low: Value, high: Value) -> Value:
 
 
 @jit
+def nearest_even(value: Value) -> Value:
+    """The nearest whole number, as torch's round and OpenCV's cvRound give it."""
+    below = tl.floor(value)
+    whole, rest = below.to(tl.int32), value - below
+    return whole + ((rest > 0.5) | ((rest == 0.5) & (whole & 1 == 1))).to(tl.int32)
+
+
+@jit
 def load_pixel(image: Value, pixel: Value, live: Value, FLOATS: tl.constexpr) -> Values:
     if FLOATS:
         at = image.to(tl.pointer_type(tl.float32)) + 3 * pixel
@@ -112,8 +120,8 @@ def cut_off(level: Value, FLOATS: tl.constexpr) -> Value:
 def interpolated(values: Value, level: Value) -> Value:
     """What a table of 256 values gives a level that has a fraction."""
     whole = clip(level.to(tl.int32), 0, 255)
-    low = tl.load(values + whole)
-    return low + (level - whole.to(tl.float32)) * (tl.load(values + tl.minimum(whole + 1, 255)) - low)
+    low, fraction = tl.load(values + whole), level - whole.to(tl.float32)
+    return tl.where(fraction == 0, low, low + fraction * (tl.load(values + tl.minimum(whole + 1, 255)) - low))
 
 
 @jit

@@ -31,7 +31,7 @@ def elementwise(recorded: RecordedImage, key: Hashable | None, function: Element
     if levels.dtype == torch.int64 and abs(levels.values).max() >= LARGEST_INTEGER:
         raise Unsupported("makes integers of more than 53 bits")
     if recorded.in_floats and not recorded.levels.keeps_fractions(key, unhooked):
-        raise TooInexact("is not linear, and follows a step that mixes float pixels; do it in batch_transform=")
+        raise TooInexact("is not linear, and follows a step that mixes float pixels; put it before ToTensor or ToDtype")
     if not recorded.exact and levels.has_jump and not recorded.levels.has_jump:
         recorded = recorded.after_op(TIES, JUMP)
     steps, erasures = recorded.steps, recorded.erasures

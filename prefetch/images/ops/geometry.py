@@ -171,7 +171,7 @@ def _method(recorded: RecordedImage, interpolation: Any, antialias: bool | None)
         return method if is_torchs else _FILTERS[name]
     # In floating point, bicubic overshoots where uint8 clamps, by up to 18 levels.
     if name == "bilinear":
-        return v.BILINEAR
+        return v.BILINEAR_IN_FLOATS if recorded.levels.dtype == torch.uint8 else v.BILINEAR
     raise no_kernel(interpolation)
 
 

@@ -19,7 +19,6 @@ OPS: dict[str, Op] = {}
 
 class Op:
     sides = (HEIGHT, WIDTH)  # The table's columns that have the height and width of what a row writes.
-    target = TARGET
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -41,7 +40,7 @@ class Op:
 
     def results(self, launch: Launch, memory: Memory) -> list[torch.Tensor]:
         """The scratch images that the launch writes."""
-        rows = launch.read(memory)[:, [self.target, *self.sides]].astype(np.int64).tolist()
+        rows = launch.read(memory)[:, [TARGET, *self.sides]].astype(np.int64).tolist()
         return [scratch_image(memory, launch.in_floats, *row) for row in rows]
 
     def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:

@@ -8,11 +8,24 @@ import numpy as np
 import torch
 
 from ..closeness import TIES
-from ..kernels.common import DATA, HEIGHT, PARAMETERS, WIDTH, Value, images, integer, offset, pack, tile, unpack
+from ..kernels.common import (
+    DATA,
+    HEIGHT,
+    PARAMETERS,
+    WIDTH,
+    Value,
+    images,
+    integer,
+    nearest_even,
+    offset,
+    pack,
+    tile,
+    unpack,
+)
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from .op import PixelOp
-from .opencv_common import REFLECT_101, as_bytes, folded, nearest_even
+from .opencv_common import REFLECT_101, as_bytes, folded
 
 if TYPE_CHECKING:
     import triton.language as tl

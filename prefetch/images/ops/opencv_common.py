@@ -62,14 +62,6 @@ def fold(position: Value, size: Value, border: Value) -> Value:
     return result
 
 
-@jit
-def nearest_even(value: Value) -> Value:
-    """cvRound."""
-    below = tl.floor(value)
-    whole, rest = below.to(tl.int32), value - below
-    return whole + ((rest > 0.5) | ((rest == 0.5) & (whole & 1 == 1))).to(tl.int32)
-
-
 def cubic_weights(t: torch.Tensor) -> list[torch.Tensor]:
     """For the pixels at -1, 0, 1 and 2."""
 

@@ -14,11 +14,24 @@ import numpy as np
 import torch
 
 from ..closeness import TIES
-from ..kernels.common import DATA, HEIGHT, PARAMETERS, WIDTH, Value, images, integer, offset, pack, tile, unpack
+from ..kernels.common import (
+    DATA,
+    HEIGHT,
+    PARAMETERS,
+    WIDTH,
+    Value,
+    images,
+    integer,
+    nearest_even,
+    offset,
+    pack,
+    tile,
+    unpack,
+)
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage
 from .op import PixelOp
-from .opencv_common import as_bytes, nearest_even
+from .opencv_common import as_bytes
 
 if TYPE_CHECKING:
     import triton.language as tl

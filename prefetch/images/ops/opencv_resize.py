@@ -24,12 +24,13 @@ from ..kernels.common import (
     clip,
     images,
     integer,
+    nearest_even,
     tile,
 )
 from ..kernels.lazy import jit
 from ..recorded import RecordedImage, Unsupported
 from .op import PixelOp
-from .opencv_common import CUBIC, LINEAR, NEAREST, as_bytes, cubic_weight, cubic_weights, nearest_even
+from .opencv_common import CUBIC, LINEAR, NEAREST, as_bytes, cubic_weight, cubic_weights
 
 if TYPE_CHECKING:
     import triton.language as tl

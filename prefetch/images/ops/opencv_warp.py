@@ -26,6 +26,7 @@ from ..kernels.common import (
     clip,
     images,
     integer,
+    nearest_even,
     tile,
 )
 from ..kernels.lazy import jit
@@ -43,7 +44,6 @@ from .opencv_common import (
     fill_colour,
     fold,
     folded,
-    nearest_even,
 )
 
 if TYPE_CHECKING:

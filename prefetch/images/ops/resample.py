@@ -22,6 +22,7 @@ from ..kernels.common import (
     clip,
     integer,
     interpolated,
+    nearest_even,
     offset,
     output_values,
     place_in_grid,
@@ -31,7 +32,7 @@ from ..kernels.common import (
 )
 from ..kernels.lazy import jit
 from ..pixels import CACHE, FLOAT_SCRATCH, PACKED, SCRATCH, Placed, Window, interleaved
-from ..view import CONSTANT, SUPPORT, VALUE, Axis, View
+from ..view import BILINEAR_IN_FLOATS, CONSTANT, SUPPORT, VALUE, Axis, View
 from .lookup import looked_up
 from .op import BLOCK_PIXELS, Op, scratch_image
 from .weights import (
@@ -78,6 +79,11 @@ def row(view: View, placed: Placed, target: int, levels: int) -> tuple[float, ..
     )
 
 
+def mixes_floats(view: View, in_floats: bool) -> bool:
+    """Whether the view needs a launch that works in floats, given whether its image is in floats by then."""
+    return in_floats or view.method == BILINEAR_IN_FLOATS
+
+
 def _mix_rows(image: torch.Tensor, positions: np.ndarray, weights: np.ndarray) -> torch.Tensor:
     index = torch.from_numpy(np.ascontiguousarray(positions.T)).to(image.device)
     if len(index) == 1:
@@ -120,6 +126,8 @@ def reference(
         image = _mix_rows(_mix_rows(image, *taps[0][:2]).transpose(0, 1), *taps[1][:2]).transpose(0, 1)
     else:
         image = _mix_rows(_mix_rows(image.transpose(0, 1), *taps[1][:2]).transpose(0, 1), *taps[0][:2])
+    if method == BILINEAR_IN_FLOATS:
+        image, in_floats = image.float().round(), False
     image = image.to(torch.float32 if in_floats else torch.uint8)
     if padding not in (CONSTANT, VALUE):
         return image, None
@@ -236,12 +244,20 @@ def kernel(
         blue += weight_y * _level(b, FLOATS)
         j += 1
     red, green, blue = _level(red, FLOATS), _level(green, FLOATS), _level(blue, FLOATS)
+    rounds = integer(row + METHOD) == BILINEAR_IN_FLOATS
+    if FLOATS and rounds:
+        red, green = nearest_even(red).to(tl.float32), nearest_even(green).to(tl.float32)
+        blue = nearest_even(blue).to(tl.float32)
 
     fill = row + FILL
     if CHANNELS == 0:
         words = target.to(tl.pointer_type(tl.int32)) + offset(row + TARGET) // 4
         red, green = tl.where(inside, red, integer(fill)), tl.where(inside, green, integer(fill + 1))
-        store_pixel(words, pixel, red, green, tl.where(inside, blue, integer(fill + 2)), live, FLOATS)
+        blue = tl.where(inside, blue, integer(fill + 2))
+        if FLOATS and not rounds:
+            store_pixel(words, pixel, red, green, blue, live, True)
+        else:
+            store_pixel(words, pixel, red.to(tl.int32), green.to(tl.int32), blue.to(tl.int32), live, False)
     else:
         levels, is_value = output_values(packed, row + LEVELS, WIDE), integer(row + PADDING) == VALUE
         out = target + offset(row + TARGET) + (pixel if PLANAR else pixel * CHANNELS)
@@ -253,11 +269,15 @@ def kernel(
 
 
 class _Resample(Op):
-    sides, target = (ROWS_AT + SIZE, COLUMNS_AT + SIZE), TARGET
+    sides = (ROWS_AT + SIZE, COLUMNS_AT + SIZE)
 
     def extent(self, table: np.ndarray) -> tuple[int, ...]:
         """The longest output side, and the most taps."""
         return int(table[:, self.sides].max()), int(table[:, [ROWS_AT + TAPS, COLUMNS_AT + TAPS]].max())
+
+    def results(self, launch: Launch, memory: Memory) -> list[torch.Tensor]:
+        rows = launch.read(memory)[:, [METHOD, TARGET, *self.sides]].astype(np.int64).tolist()
+        return [scratch_image(memory, launch.in_floats and row[0] != BILINEAR_IN_FLOATS, *row[1:]) for row in rows]
 
     def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:
         for values in launch.read(memory).tolist():
@@ -266,7 +286,7 @@ class _Resample(Op):
             if outside is not None and values[PADDING] == CONSTANT:
                 image = torch.where(outside[..., None], torch.tensor(fill, device=image.device).to(image.dtype), image)
             if target is None:
-                scratch_image(memory, launch.in_floats, int(values[TARGET]), height, width).copy_(image)
+                scratch_image(memory, image.is_floating_point(), int(values[TARGET]), height, width).copy_(image)
                 continue
             channels, at = target.channels, int(values[LEVELS])
             levels = memory.packed[at : at + 256 * channels * target.carrier.itemsize].view(target.carrier)

@@ -20,7 +20,6 @@ from .homography import BICUBIC, BILINEAR, FADE_TO_BLACK, FADE_TO_FILL, NEAREST
 
 _FIXED_POINT_LIMIT = 32768  # Pillow uses floats for positions past this.
 _TRIED_PLACES = np.random.default_rng(0).random((2, 1024))  # As shares of the width and the height.
-_BETWEEN_PIXELS = "lands exactly between pixels; use bilinear interpolation"
 _QUARTER_TURNS = {90: Image.Transpose.ROTATE_90, 180: Image.Transpose.ROTATE_180, 270: Image.Transpose.ROTATE_270}
 
 
@@ -43,7 +42,7 @@ def _pillow_nearest(matrix: Sequence[float], height: int, width: int) -> tuple[S
     for scale, shift, size in ((a, c, width), (e, f, height)):
         added = np.cumsum([shift + scale * 0.5] + [scale] * (size - 1))
         if not np.array_equal(np.floor(added), np.floor(scale * (np.arange(size) + 0.5) + shift)):
-            raise Unsupported(_BETWEEN_PIXELS)
+            raise Unsupported("lands exactly between pixels; use bilinear interpolation")
     return matrix, True
 
 
@@ -76,7 +75,8 @@ def push(
         if is_pil and len(matrix) == 6:
             matrix, exact = _pillow_nearest(matrix, height, width)
         if not exact and _has_many_ties(matrix, height, width):
-            raise TooInexact(_BETWEEN_PIXELS)
+            way_out = "give it the mask as a PIL image" if recorded.is_mask else "use bilinear interpolation"
+            raise TooInexact(f"often lands exactly between pixels; {way_out}")
     elif name == "bilinear":
         method = BILINEAR if is_pil else FADE_TO_BLACK if fill is None else FADE_TO_FILL
     elif name == "bicubic" and is_pil:

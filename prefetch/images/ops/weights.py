@@ -18,6 +18,7 @@ from ..view import (
     BICUBIC,
     BICUBIC_TORCH,
     BILINEAR,
+    BILINEAR_IN_FLOATS,
     BILINEAR_TORCH,
     BOX,
     CONSTANT,
@@ -57,7 +58,7 @@ def _sinc(x: np.ndarray) -> np.ndarray:
 
 def _filter(signed: np.ndarray, method: int) -> np.ndarray:
     x = np.abs(signed)
-    if method in (BILINEAR, BILINEAR_TORCH):
+    if method in (BILINEAR, BILINEAR_TORCH, BILINEAR_IN_FLOATS):
         return np.maximum(1.0 - x, 0.0)
     if method in (BICUBIC, BICUBIC_TORCH):
         outer = np.where(x < 2.0, (((x - 5) * x + 8) * x - 4) * -0.5, 0.0)
@@ -121,7 +122,7 @@ def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: 
     """The filters that need SINES take a second to compile."""
     signed = (position.to(tl.float64) - centre + 0.5) * squeeze
     x, pi = tl.abs(signed), tl.full([1], PI, tl.float64)
-    if (method == BILINEAR) | (method == BILINEAR_TORCH):
+    if (method == BILINEAR) | (method == BILINEAR_TORCH) | (method == BILINEAR_IN_FLOATS):
         weight = tl.maximum(1.0 - x, 0.0)
     elif (method == BICUBIC) | (method == BICUBIC_TORCH):
         outer = tl.where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._private import arithmetic_keeps_tv_class
-from ..recorded import Call, RecordedTensor, Unsupported
+from ..recorded import Call, RecordedTensor, TooInexact, Unsupported
 from .recorder import Lowering, Recorder
 from .stand_ins import RULES, TensorHandle, deferred, lazy_handle, view_of
 
@@ -38,6 +38,10 @@ def rule_for(*functions: Any) -> Callable[[Method], Method]:
                 if handle.recorded.kind is not Tensor and arithmetic_keeps_tv_class():
                     return None
                 result = method(recorder, handle, Call(function, tuple(args[1:]), kwargs))
+            except TooInexact as error:
+                recorder.refuse(handle.names, function.__name__.strip("_"), error)
+                handle.compute()  # Now, so that the call is not also blamed for reading the pixels.
+                return None
             except (Unsupported, TypeError, NotImplementedError):
                 return None
             return args[0] if result is handle else result
