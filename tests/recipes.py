@@ -85,7 +85,6 @@ ERASINGS = {
     "no-room": lambda t: t.RandomErasing(1, (0.99, 1), (3, 4)),
 }
 
-ONE_SIZE = ((36, 45),) * 4
 
 # How docs/images.md sorts these for tensors. Any other op on uint8 ones is identical to the stock op.
 BILINEAR_WARPS = {"rotate-bilinear", "affine-bilinear", "perspective", "auto-augment"}

@@ -31,7 +31,7 @@ def cores(monkeypatch):
 def large_files(tmp_path_factory):
     root = tmp_path_factory.mktemp("large")
     (root / "a").mkdir()
-    picture(700, 700).save(root / "a" / "0.jpg", quality=95)
+    picture(1000, 1000).save(root / "a" / "0.jpg", quality=100, subsampling=0)
     return root
 
 

@@ -114,6 +114,19 @@ def test_a_loop_may_read_its_batches_on_any_stream(gpu, loop, way, options):
     assert_right(gpu, LOOPS[loop], WAYS[way], **options)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("way", WAYS)
+def test_a_stream_that_falls_far_behind_still_reads_its_own_batches(way):
+    """This one can fail on a real GPU too."""
+    own, results = torch.cuda.Stream(), []
+    for batch in CudaPrefetcher(DataLoader(torch.arange(40.0)[:, None].repeat(1, 1 << 16), 1, num_workers=1)):
+        with WAYS[way](own):
+            torch.cuda._sleep(SECOND // 100)
+            results.append(batch.cuda().amax())
+    torch.cuda.synchronize()
+    assert torch.stack(results).tolist() == list(range(40))
+
+
 def test_the_usual_prefetcher_is_right_even_on_a_stream_that_we_cannot_see(gpu, monkeypatch):
     monkeypatch.setattr(script_streams, "is_external", lambda stream: True)
     assert_right(gpu, LOOPS["one ahead"], torch.cuda.stream)

@@ -20,9 +20,8 @@ class Tiles(NamedTuple):
 
 
 TILES = Tiles()
-# Where lanes do not resynchronise, as on a flat background, the right state moves on by one lane a round. A launch
-# takes it through a whole program, so these cover at least 7 x 32 lanes. That is a megapixel of one colour.
-# Programs with nothing left to do return at once.
+# Where lanes do not resynchronise, the right state moves on by one lane a round. A launch takes it through a whole
+# program, so these cover at least 7 x 32 lanes. Programs with nothing left to do return at once.
 PASSES, ROUNDS = 8, 32
 
 
