@@ -84,7 +84,7 @@ BUGS = {
     "a JPEG window has no margin": Bug("/csrc/jpeg.h", "kMargin = 4", "kMargin = 0", "decode"),
     "only short periods count as flat": Bug("/csrc/scan.h", "kLongestPeriod = 80", "kLongestPeriod = 5", "gpu_decode"),
     "planes are taken for interleaved": Bug("layout.py", " and row_shape(tensor) == tensor.shape[-3:]", "", "layouts"),
-    "the cast comes before MixUp": Bug("layout.py", "tensor.mixes or ", "", "layouts"),
+    "the cast comes before MixUp": Bug("layout.py", "tensor.mixes or ", "", "native_backend"),
     "float64 is narrowed in one step": Bug("layout.py", " or tensor.dtype == torch.float64", "", "layouts"),
     "a shrunk photo is cropped twice": Bug(
         "view.py", "self.origin - first, self.step", "self.origin, self.step", "thresholds"

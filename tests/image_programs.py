@@ -432,14 +432,14 @@ def loader_of(program, root, witness=True, with_info=True, **settings):
     return DataLoader(Programmed(program, root, witness, with_info), 2, collate_fn=collate, **settings)
 
 
+def copied(value):
+    if isinstance(value, torch.Tensor):
+        return value.clone().nan_to_num_(0.5) if value.is_floating_point() else value.clone()
+    return type(value)(map(copied, value)) if isinstance(value, (list, tuple)) else value
+
+
 def copies(loader):
     """With no workers, a batch may hold tensors that the dataset keeps and changes later."""
-
-    def copied(value):
-        if isinstance(value, torch.Tensor):
-            return value.clone().nan_to_num_(0.5) if value.is_floating_point() else value.clone()
-        return type(value)(map(copied, value)) if isinstance(value, (list, tuple)) else value
-
     return type("Copies", (), {"__iter__": lambda self: map(copied, loader)})()
 
 

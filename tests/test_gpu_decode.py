@@ -188,6 +188,7 @@ def test_a_flat_background_does_not_hold_up_its_batch(tmp_path, gpu, kind):
         assert not flags[0].any()
         paths.append(sum(work.longest for work in gpu.work if work.kernel == "huffman.settle"))
     assert 0 < paths[1] <= 10 * paths[0]
+    assert len(flags[0]) == 1 + (kind == "small product"), "only a short flat stretch is left to the GPU"
 
 
 def test_it_is_refused_without_a_gpu(folder):

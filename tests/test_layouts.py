@@ -74,3 +74,11 @@ def test_a_tensor_that_already_has_the_dtype_is_not_taken_for_a_second_view(devi
     )
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert other.is_contiguous()
+
+
+def test_float64_is_narrowed_by_way_of_float32_as_in_torch(device):
+    just_over_a_tie = 1 + 2**-11 + 2**-30
+    recipe = v2.Compose([v2.Resize((8, 8)), v2.PILToTensor(), lambda image: image.double() * 0 + just_over_a_tie])
+    loader = DataLoader(Pictures(recipe), 8)
+    ((got, _),), ((want, _),) = CudaPrefetcher(loader, device, offload=True, dtype=torch.half), loader
+    assert torch.equal(got.cpu(), want.half())

@@ -19,7 +19,7 @@ import recipes
 import simulated_gpu
 import torch
 from helpers import MEAN, STD, Bound, epochs_of, generator_states, photo
-from image_programs import FILES, SAMPLES, copies, write_files
+from image_programs import FILES, SAMPLES, copied, copies, write_files
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 from torchvision import datasets
@@ -132,10 +132,7 @@ def program(seed):
         "depth": draws.randint(1, 3),
     }
     look = draws.choice(["photo", "photo", *_LOOKS])
-    workers = draws.choice([0, 0, 1, 2])
-    if any(step[0] == "to_dlpack" for step in getattr(dataset, "steps", ())):
-        workers = 0  # A stock worker moves a tensor's memory, and leaves its DLPack twin pointing at what was freed.
-    return Program(dataset, file, tuple(sizes), look, device, workers, options)
+    return Program(dataset, file, tuple(sizes), look, device, draws.choice([0, 0, 1, 2]), options)
 
 
 def _stacked_if_alike(samples):
@@ -217,6 +214,9 @@ def outcome(seed):
         (root := Path(folder, "files")).mkdir()
         write_files(root, [made.file], images)
         stock = _loader(made, root, images)
+        if not isinstance(made.dataset, Recipe):
+            # A stock worker shares a tensor's memory, so the dataset's later changes to it would reach the batch.
+            stock.collate_fn = lambda samples, collate=stock.collate_fn: copied(collate(samples))
         if made.options["seed"] is None:
             want = _two_epochs(stock, forgets=True)
         else:  # The draws are then the prefetcher's own, and the stock code makes the pixels.
