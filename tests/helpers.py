@@ -93,11 +93,13 @@ class Bound(NamedTuple):
         got = got.cpu().as_subclass(torch.Tensor)
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             return f"{got.shape} {got.dtype} for {want.shape} {want.dtype}"
+        if not want.numel():
+            return ""
         level = (1 / 255 if want.is_floating_point() else 1) if self.level is None else self.level
         rounding = torch.finfo(want.dtype).eps if want.is_floating_point() and (self.levels or self.in_floats) else 0
         shape = (-1, *(1, 1, *want.shape)[-3:])
         pairs = zip(*(side.as_subclass(torch.Tensor).double().nan_to_num().reshape(shape) for side in (got, want)))
-        for number, (ours, theirs) in enumerate(pairs if want.numel() else ()):
+        for number, (ours, theirs) in enumerate(pairs):
             allowed = self.levels * level + 2 * rounding * theirs.abs().max()
             if self.in_floats:  # The second part is float32's own rounding, for an image that is all but flat.
                 allowed += 2 / 255 * (theirs.max() - theirs.min()) + level / 100

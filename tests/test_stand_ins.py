@@ -310,3 +310,17 @@ def test_functionals_with_the_arguments_that_people_give_them(F, form):
             assert difference(got, want).max() <= (1 if form == "pil" else 2), number
         assert len(prefetcher.plan().offloaded) > 8
         assert not prefetcher.plan().on_cpu
+
+
+@pytest.mark.parametrize("suffix", ["webp", "png", "jpg"])
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_warp_has_the_metadata_that_pillow_gives_it(tmp_path, suffix, loads_first):
+    def make(path):
+        image = Image.open(path)
+        if loads_first:
+            image.load()
+        turned = image.rotate(20)
+        return FINISH(turned), repr(sorted(turned.info))
+
+    picture(40, 50).save(path := tmp_path / f"image.{suffix}")
+    assert plan_of([path] * 4, make).offloaded

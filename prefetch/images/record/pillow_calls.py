@@ -112,8 +112,15 @@ def resize(recorder: Recorder, original: Original, image: Any, /, *args: Any, **
 
 
 transpose = recording(geometry.transpose)
-transform = recording(warp.pillow_transform)
+_record_transform = recording(warp.pillow_transform)
 _record_filter, _record_point = recording(box_blur.pillow_filter), recording(convert.point)
+
+
+def transform(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike the other methods, Pillow's copies the metadata before it loads a file, which may add to them."""
+    if getattr(image, "fp", None) is not None and image.format != "JPEG":
+        return original(image, *args, **kwargs)
+    return _record_transform(recorder, original, image, *args, **kwargs)
 
 
 def filter_image(recorder: Recorder, original: Original, image: Any, /, filter: Any) -> Any:
