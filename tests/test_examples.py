@@ -51,10 +51,10 @@ def test_the_generated_function_is_fitted():
     assert figures("loss", "generated_data.py")[-1] < 0.7  # The targets' variance is 3.5.
 
 
-def test_the_classifier_takes_the_cuda_path(folder):
-    printed = on_a_gpu(EXAMPLES / "train_classifier.py", "--data", folder, "--epochs", "1", "--workers", "1")
+def test_the_classifier_learns_with_amp_on_the_cuda_path():
+    printed = on_a_gpu(EXAMPLES / "train_classifier.py", "--workers", "1")
     assert "Triton" in printed
-    assert "validation" in printed
+    assert float(re.findall(r"validation ([\d.]+)", printed)[-1]) > 60
 
 
 def test_the_gpu_benchmark_prints_one_table_with_the_headline_first():

@@ -250,15 +250,20 @@ def test_autocast_gives_half_precision(gpu):
     assert layer.weight.grad.unique().tolist() == [36]
 
 
-def test_a_model_trains_and_draws_from_the_devices_generator(gpu):
+@pytest.mark.parametrize("amp", [False, True])
+@pytest.mark.parametrize("way", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_model_trains_and_draws_from_the_devices_generator(gpu, way, amp):
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 2)).to("cuda")
-    optimizer, state, losses = torch.optim.AdamW(model.parameters(), 0.05), torch.get_rng_state(), []
-    for _ in range(20):
-        data = torch.randn(32, 4, device="cuda")
-        losses.append(torch.nn.functional.cross_entropy(model(data), (data[:, 0] > 0).long()))
+    optimizer, state, losses = torch.optim.AdamW(model.parameters(), 0.05, **way), torch.get_rng_state(), []
+    scaler = torch.amp.GradScaler(init_scale=256, enabled=amp)
+    for _ in range(30):
+        data = torch.randn(128, 4, device="cuda")
+        with torch.autocast("cuda", enabled=amp):
+            losses.append(torch.nn.functional.cross_entropy(model(data), (data[:, 0] > 0).long()))
         optimizer.zero_grad()
-        losses[-1].backward()
-        optimizer.step()
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
     assert losses[-1] < losses[0] / 2
     assert all(parameter.grad.is_cuda for parameter in model.parameters())
     assert torch.equal(torch.get_rng_state(), state)

@@ -94,6 +94,7 @@ def _replacements():
     yield torch.Tensor, "record_stream", tensors.record_stream
     yield torch._C, "_cuda_getCurrentRawStream", lambda index: streams.current_stream(index).cuda_stream
     yield torch._C, "_cuda_setStream", streams.set_stream_by_id
+    yield torch._C, "_group_tensors_by_device_and_dtype", tensors.group_by_device
     yield torch.cuda.nvtx, "range_push", lambda name: gpu.use("nvtx")
     yield torch.cuda.nvtx, "range_pop", lambda: None
     yield torch.accelerator, "is_available", lambda: False  # Or the DataLoader would pin, in a thread of its own.

@@ -209,6 +209,11 @@ def record_stream(tensor, stream):
     blocks_of(tensor)[0].recorded.add(stream)
 
 
+def group_by_device(lists, with_indices=False, *, group=torch._C._group_tensors_by_device_and_dtype):
+    """The optimizers ask C++ where their tensors are, and would move the loss scale to the host that it names."""
+    return {(device_of(found[0][0][0]), dtype): found for (_, dtype), found in group(lists, with_indices).items()}
+
+
 def _pin_memory(tensor):
     if blocks_of(tensor):
         raise RuntimeError("cannot pin a tensor that is on a GPU; only dense CPU tensors can be pinned")
