@@ -14,11 +14,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import kernels
-import peers
-import small_data
 import torch
-from common import (
+from speed import small_data
+from support import kernels, peers
+from support.common import (
     BATCH,
     CORES,
     HAS_GPU,
@@ -34,8 +33,8 @@ from common import (
     rate,
     standard,
 )
-from peers import Contenders
-from training import LAYOUT, step_and_ceiling
+from support.peers import Contenders
+from support.training import LAYOUT, step_and_ceiling
 
 from prefetch import CudaPrefetcher
 
@@ -161,7 +160,7 @@ def main() -> int:
     started, status = time.monotonic(), 0
     with parsed(PARTS, __doc__) as arguments:
         if not HAS_GPU:
-            sys.exit("torch sees no GPU. photos.py and release.py measure what a CPU can.")
+            sys.exit("torch sees no GPU. `python benchmarks` lists what a CPU can measure.")
         if missing := [name for name in peers.MODULES if not peers.is_installed(name)]:
             print(f"Not installed: {', '.join(missing)}.\n")
         print("| Figure | Of | Measured | Beside | Target |\n|---|---|---|---|---|")

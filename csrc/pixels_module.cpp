@@ -96,7 +96,7 @@ void colour(Canvas& canvas, PyObject* arguments) {
   parse(arguments, "ddd", &change, &amount, &limit);
   require(!std::isnan(amount) && !std::isnan(limit), "a colour change needs numbers");
   WithoutGil released;
-  canvas.colour(member(change, ColourChange::kSolarizeAdd), amount, limit);
+  canvas.colour(member(change, ColourChange::kSolarize), amount, limit);
 }
 
 void tone(Canvas& canvas, PyObject* arguments) {

@@ -1,4 +1,4 @@
-// Lays a JPEG out for the kernels in prefetch/images/decode/gpu, whose layout.py has the format.
+// Lays a JPEG out for the kernels in prefetch/images/sources/gpu_jpeg, whose layout.py has the format.
 //
 // The kernels trust all that is written here except the bits of the scan, so every size and
 // position comes from our own counting, and none from a field that was not checked.

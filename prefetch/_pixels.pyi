@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .images.view import View
+from .images.model.view import View
 
 VECTORS: str
 

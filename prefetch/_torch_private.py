@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,15 +11,24 @@ from torch._utils import KeyErrorMessage
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.data._utils import worker as _worker
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "KeyErrorMessage",
-    "default_collate_fn_map",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
 ]
+
+# The class of the functions in torch.ops.
+OPERATOR = torch._ops.OpOverloadPacket
+# What default_collate calls, by the type of the samples.
+COLLATE_FUNCTIONS = ("torch.utils.data._utils.collate", "default_collate_fn_map")
+# All of Python's ways to make a stream current, but `with` on a plain torch.Stream.
+STREAM_SWITCHES = ("_C._cuda_setStream", "_C._accelerator_setStream", "cuda.Stream.__enter__", "cuda.Stream.__exit__")
+# The methods that decide how a DataLoader, or a subclass of it, starts an epoch.
+ITERATOR_METHODS = ("__iter__", "_get_iterator")
+# How the private attributes of a DataLoader start.
+LOADER_ATTRIBUTES = ("_DataLoader", "_Iterable", "_dataset_kind", "_iterator")
 
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch: Any = torch._C._DisableTorchDispatch
@@ -51,32 +59,9 @@ def is_external(stream: torch.cuda.Stream) -> bool:
     return stream.stream_id == stream.cuda_stream != 0
 
 
-def after_each_stream_switch(action: Callable[[], None]) -> None:
-    """For good, and for all of Python's ways to make a stream current, but `with` on a plain torch.Stream."""
-
-    def wrap(owner: Any, name: str) -> None:
-        switch = getattr(owner, name)
-        if getattr(switch, "action", None) is action:
-            return
-
-        @torch.compiler.disable
-        @functools.wraps(switch)
-        def switch_and_act(*args: Any, **kwargs: Any) -> Any:
-            result = switch(*args, **kwargs)
-            action()
-            return result
-
-        switch_and_act.action = action
-        setattr(owner, name, switch_and_act)
-
-    wrap(torch._C, "_cuda_setStream")
-    wrap(torch._C, "_accelerator_setStream")
-    wrap(torch.cuda.Stream, "__enter__")
-    wrap(torch.cuda.Stream, "__exit__")
-
-
-def has_call_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_hooks(transform: object) -> bool:
+    """Whether it is a module on which a hook of any kind is registered."""
+    return any(name.endswith("_hooks") and value for name, value in vars(transform).items())
 
 
 def edit_count(tensor: torch.Tensor) -> int:
@@ -89,12 +74,12 @@ def reported_length(loader: torch.utils.data.DataLoader[Any]) -> int | None:
 
 
 def has_stock_iteration(loader: torch.utils.data.DataLoader[Any]) -> bool:
-    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    names = (*ITERATOR_METHODS, "_index_sampler", "_auto_collation")
     return all(getattr(type(loader), name) is getattr(torch.utils.data.DataLoader, name) for name in names)
 
 
 def copy_of_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> Any:
     """A loader of the same class with attributes changed that DataLoader guards against assignment."""
-    twin = object.__new__(type(loader))
-    vars(twin).update(vars(loader), _iterator=None, **changes)
-    return twin
+    copy = object.__new__(type(loader))
+    vars(copy).update(vars(loader), _iterator=None, **changes)
+    return copy

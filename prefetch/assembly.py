@@ -11,9 +11,7 @@ import torch
 
 from ._native import has_ring
 from .epochs.schedule import Schedule
-from .images.cache.owner import ImageCache
-from .images.runner import ImageRunner
-from .images.setup import ImageSetup
+from .images import ImageCache, ImageRunner, ImageSetup
 from .readers.base import DataCache, Source
 from .transport.feed import Feed
 from .transport.pipeline import Pipeline
@@ -53,7 +51,7 @@ class Assembly:
         if self.runner is None or self.cache is not before:
             cache = self.cache if isinstance(self.cache, ImageCache) else None
             self.images = dataclasses.replace(self.images, cache=cache.index if cache else None)
-            self.runner = ImageRunner(self.images, cache.on_device if cache else None)
+            self.runner = ImageRunner(self.images.kernels, cache.on_device if cache else None)
             self._stager = Stager(self._options, self._device, self._stream, self.runner)
 
     def build(self, source: Source, schedule: Schedule, *, keeps_workers: bool, reads_ahead: bool) -> Pipeline:

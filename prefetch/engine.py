@@ -36,7 +36,8 @@ from .readers import source_of
 from .readers.checks import Checks
 from .run import Run
 from .transport.pipeline import Pipeline
-from .transport.stream import NoStream, Stream, stream_for
+from .transport.side_stream import SideStream
+from .transport.stream import NoStream, Stream
 from .workers.copies import WorkerCopies
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -74,7 +75,11 @@ class Engine:
             if self.parts is None:
                 if self.device is None:
                     self.device = self.options.resolve_device()
-                    self.stream = stream_for(self.device, self.options.depth)
+                    self.stream = (
+                        SideStream(self.device, self.options.depth)
+                        if self.device.type == "cuda"
+                        else NoStream(self.device)
+                    )
                 self.parts = Assembly(self.source, self.device, self.stream, self._closing)
             self.parts.prepare(self.source)
             if self.checks:

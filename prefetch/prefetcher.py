@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import _native
 from ._options import Cache, Options, check_count, checked_device
+from ._torch_private import LOADER_ATTRIBUTES
 from .datasets.generated import Generated
 from .datasets.sharded import batches_of
 from .engine import Engine
@@ -22,7 +23,7 @@ from .tools.plan import Plan
 from .tools.report import Report
 
 # The private attributes of torch and Lightning, which must not take the wrapper for the loader itself.
-_NOT_FORWARDED = ("__", "_DataLoader", "_Iterable", "_dataset_kind", "_iterator")
+_NOT_FORWARDED = ("__", *LOADER_ATTRIBUTES)
 
 
 class CudaPrefetcher(DataLoader[Any]):

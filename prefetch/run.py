@@ -6,24 +6,49 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from .assembly import Assembly
+from .epochs.policy import EpochPolicy
+from .epochs.schedule import Schedule
+from .monitor.meter import Meter
 from .readers.base import Source
+from .readers.checks import Checks
 from .transport.feed import Closed
 from .transport.packing import Batch
 from .transport.pipeline import Pipeline
 from .transport.stream import Stream
 
-if TYPE_CHECKING:
-    from .engine import Engine
-
 Result = TypeVar("Result")
+
+
+class Owner(Protocol):
+    """What an iterator needs of the engine that made it."""
+
+    loader: Any
+    policy: EpochPolicy
+    meter: Meter
+    checks: Checks | None
+    parts: Assembly | None
+    lock: threading.RLock
+    waiting_in: int | None
+
+    @property
+    def is_closing(self) -> bool: ...
+
+    def launch(self, schedule: Schedule) -> Pipeline: ...
+
+    def release(self, pipeline: Pipeline, *, goes_on: bool) -> None: ...
+
+    def fail(self, pipeline: Pipeline | None) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Run:
     """One epoch. Dropping it, as `break` does, ends the epoch."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Owner) -> None:
         self._engine, self._pid = engine, os.getpid()
         self._position = engine.policy.position
         self._pipeline: Pipeline | None = None

@@ -15,8 +15,8 @@ HAS_GPU = torch.cuda.is_available()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu(reason): needs what the simulated GPU lacks, and is skipped there")
-    # The slow way gives the same pixels, so a test would pass even if every kernel raised.
-    config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*Triton cannot run")
+    # The ordinary way gives the same pixels, so a test would pass even if every kernel raised or were wrong.
+    config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*(Triton cannot run|lease report this)")
 
 
 @pytest.hookimpl(tryfirst=True)

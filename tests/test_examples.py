@@ -1,20 +1,21 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import ROOT, SUPPORT
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 def on_a_gpu(*command):
     """Runs a script on the real GPU, or else on the simulated one."""
     launcher = [] if torch.cuda.is_available() else ["-m", "simulated_gpu"]
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, *launcher, *command]
     result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": path})
     assert result.returncode == 0, result.stdout + result.stderr
@@ -45,6 +46,15 @@ def test_the_masked_model_learns(launcher):
 
 def test_the_embedding_model_learns():
     assert figures("accuracy", "embedding_rows.py")[-1] > 90
+
+
+def test_the_segmenter_learns(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["", "--epochs", "2", "--samples", "640", "--sheet", str(tmp_path / "sheet.png")])
+    runpy.run_path(str(EXAMPLES / "train_segmenter.py"), run_name="__main__")
+    before, *_, after = map(float, re.findall(r"IoU ([\d.]+)", capsys.readouterr().out))
+    assert before < 0.25
+    assert after > 0.4
+    assert (tmp_path / "sheet.png").exists()
 
 
 def test_the_generated_function_is_fitted():

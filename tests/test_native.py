@@ -1,35 +1,13 @@
 """The C++ on its own, under the sanitizers. FUZZ_COUNT=1000000 gives the long fuzzing run."""
 
-import os
-import platform
 import random
-import subprocess
-from pathlib import Path
 
 import pytest
 from helpers import picture
 from PIL import Image
+from sanitizers import ADDRESS, FUZZ_COUNT, build_and_run
 
-from prefetch.images.decode.files import has_window_decoder
-
-ROOT = Path(__file__).parent.parent
-ADDRESS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-FUZZ_COUNT = int(os.environ.get("FUZZ_COUNT", 20_000))
-
-
-def build_and_run(tmp_path, name, flags, *arguments):
-    program = tmp_path / name
-    source = ROOT / "tests" / "native" / f"{name}.cpp"
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-g", "-Wall", "-Werror", "-pthread"]
-    subprocess.run([*compiler, "-I", ROOT / "csrc", source, "-o", program, "-ldl", *flags], check=True)
-    # The sanitizers of older compilers cannot start under newer kernels' address randomisation.
-    fixed = ["setarch", platform.machine(), "-R"]
-    if subprocess.run([*fixed, "true"], capture_output=True).returncode:
-        fixed = []
-    result = subprocess.run([*fixed, program, *map(str, arguments)], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    print(result.stdout)
-    return [int(word) for word in result.stdout.split() if word.isdigit()]
+from prefetch.images.sources.jpeg import has_window_decoder
 
 
 @pytest.mark.timeout(55)

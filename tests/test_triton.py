@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import SUPPORT
 
 from prefetch import _triton
 from prefetch.epochs.permutation import permuted
@@ -13,7 +13,7 @@ from prefetch.epochs.permutation import permuted
 
 def test_the_short_launch_path_tells_the_driver_what_the_public_one_does():
     pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("triton_launch_check.py")]
+    command = [sys.executable, SUPPORT / "triton_launch_check.py"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

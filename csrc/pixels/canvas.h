@@ -8,7 +8,7 @@
 
 namespace prefetch::pixels {
 
-enum class ColourChange { kBrightness, kSaturation, kHue, kGrey, kPosterize, kSolarize, kSolarizeAdd };
+enum class ColourChange { kBrightness, kSaturation, kHue, kGrey, kPosterize, kSolarize };
 enum class ToneChange { kContrast, kAutocontrast, kEqualize };
 enum class Interpolation { kNearest, kBilinear, kBicubic };
 
@@ -54,8 +54,6 @@ class Canvas {
         case ColourChange::kGrey: return make_grey(image);
         case ColourChange::kPosterize: return each_value(image, [=](int v) { return uint8_t(v & whole); });
         case ColourChange::kSolarize: return each_value(image, [=](int v) { return uint8_t(v < below ? v : ~v); });
-        case ColourChange::kSolarizeAdd:
-          return each_value(image, [=](int v) { return clip8(v < below ? v + whole : v); });
       }
     });
   }

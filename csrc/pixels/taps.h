@@ -1,5 +1,5 @@
 // Which input pixels each output pixel of a resize mixes, and with what weights, exactly as in Pillow.
-// prefetch/images/view.py describes Axis and View.
+// prefetch/images/model/view.py describes Axis and View.
 #pragma once
 
 #include <algorithm>

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import importlib
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._options import Options, checked_device
+from .._patching import Hook, hook_for_good
 from ..engine import Engine
 from .adapter import Adapter
 from .own_state import load_own_state, own_state
@@ -78,22 +77,8 @@ def _device_of_state(loader: Any) -> Any:
 
 
 def divert(name: str, handler: Callable[..., Any]) -> None:
-    """Has `handler(original, *arguments)` run in place of one of Accelerate's functions.
-
-    The function object itself is changed, since transformers and users' scripts hold it under names of their own.
-    """
-    function = getattr(sys.modules.get(_MODULE), name, None)
-    if not isinstance(function, types.FunctionType) or function.__closure__ or function.__code__ is _diverted.__code__:
-        return
-    original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    function.__wrapped__ = original  # type: ignore[attr-defined]
-    function.__kwdefaults__ = {"_handler": functools.partial(handler, original)}
-    function.__code__, function.__defaults__ = _diverted.__code__, None
-
-
-def _diverted(*arguments: Any, _handler: Callable[..., Any], **named: Any) -> Any:
-    return _handler(*arguments, **named)
+    """Has `handler(original, *arguments)` run in place of one of Accelerate's functions."""
+    hook_for_good(Hook(_MODULE, name, handler))
 
 
 def refuse_rebuilding(reader: types.FrameType) -> None:

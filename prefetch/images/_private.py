@@ -1,4 +1,4 @@
-"""Every private name of torchvision and Pillow that the package uses, so that an upgrade has one file to check.
+"""Every private name of the image libraries that the package uses, so that an upgrade has one file to check.
 
 If a version lacks one, the work that needs it stays on the CPU, with a warning.
 """
@@ -56,6 +56,11 @@ def image_without_pixels(mode: str, size: tuple[int, int]) -> Image.Image:
     image = Image.Image.__new__(Image.Image)
     image.__dict__.update(_BLANK, _mode=mode, _size=size)
     return image
+
+
+def albumentations_method(transform: Any, target: str) -> str:
+    """The name of the method that one of its transforms applies to the target of this name, or ""."""
+    return getattr(transform._key2func.get(target), "__name__", "")
 
 
 def end_loading(file: Any, size: tuple[int, int]) -> None:

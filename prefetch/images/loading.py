@@ -7,18 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..monitor.stats import BatchStats
-from .cache import kept
-from .cache.batches import CachedBatches
-from .cache.reader import CacheReader
-from .cache.stock import Stock, is_stock
-from .decode.files import Files
 from .record import hooks
-from .record.active import state
 from .record.augment import Augment
-from .record.recorder import Recorder, Stack
+from .record.pauses import Pauses
+from .record.recorder import Recorder, Settings, Stack, active
+from .record.torchvision.datasets import KnownDataset, is_known
+from .record.torchvision.whole_batches import WholeBatches
 from .setup import ImageSetup
-
-__all__ = ["ImageLoading", "Stack"]
+from .sources.cache.reader import CacheReader
+from .sources.files import Files
 
 _NO_HOOKS: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
@@ -28,44 +25,44 @@ class ImageLoading:
         options = setup.options
         self._setup = setup
         self._augment = None if options.augment is None else Augment(options.augment)
-        may_rest = self._augment is None and setup.cache is None and options.offload is not True
-        self._recorder = Recorder(off=setup.no_offload, exact=setup.exact, may_rest=may_rest)
-        self._files = self._recorder.files = Files(self._recorder, lazy=setup.records, on_gpu=setup.decodes_on_gpu)
-        if setup.cache is not None and options.cache is not None:
-            self._files.cache = CacheReader(setup.cache, options.cache.max_side)
-        self._whole_batches: CachedBatches | None = None
+        cache = (
+            None if setup.cache is None or options.cache is None else CacheReader(setup.cache, options.cache.max_side)
+        )
+        self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache)
+        settings = Settings(setup.no_offload, setup.exact, setup.exact, hooks.TENSOR_RULES, setup.draws)
+        self._recorder = Recorder(settings, self._files)
+        self._pauses = Pauses(is_allowed=self._augment is None and cache is None and options.offload is not True)
+        self._whole_batches: WholeBatches | None = None
 
     def through_cache(self, dataset: Any) -> Any:
         """What to index in the dataset's place."""
         cache = self._files.cache
-        if cache is None or not is_stock(dataset):
+        if cache is None or not is_known(dataset):
             return dataset
         cache.has_only_photos = True
-        stock = Stock(dataset, cache)
+        known = KnownDataset(dataset, cache)
         if self._augment is None and not self._setup.no_offload:
-            self._whole_batches = CachedBatches(stock, self._setup.takes_in_bulk)
-        return stock
+            self._whole_batches = WholeBatches(known, self._setup.draws, self._setup.backend.needs_no_calls)
+        return known
 
-    def whole_batch(self, indices: Sequence[int], stats: BatchStats) -> Any:
+    def whole_batch(self, indices: Sequence[int]) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
-        return self._whole_batches and self._whole_batches.make(indices, stats)
+        return self._whole_batches.make(indices) if self._whole_batches and self._recorder.records else None
 
     @contextlib.contextmanager
     def recording(self, stats: BatchStats, stack: Stack) -> Iterator[None]:
         """The hooks are in place, for this thread, while one batch is read and collated."""
-        recorder, outer = self._recorder, state.recorder
-        recorder.start_batch(stats)
-        kept.start_batch()
-        if self._files.cache is not None:
-            self._files.cache.stats = stats
-        watching = hooks.WATCHING if recorder.has_seen_images or not recorder.rests else _NO_HOOKS
-        recording = hooks.RECORDING if self._setup.records and not recorder.rests else _NO_HOOKS
+        is_paused = self._pauses.is_due(self._recorder.stats) or not self._setup.backend.is_on
+        watching = hooks.WATCHING if self._pauses.has_seen_images or not is_paused else _NO_HOOKS
+        recording = hooks.RECORDING if self._setup.records and not is_paused else _NO_HOOKS
+        self._recorder.start_batch(stats, stack, is_paused=is_paused)
         with hooks.COLLATING, watching, recording:
-            recorder.stack, recorder.is_reading, state.recorder = stack, True, recorder
+            outer, active.value = active.value, self._recorder
             try:
                 yield
             finally:
-                recorder.is_reading, state.recorder = False, outer
+                active.value = outer
+                self._files.end_batch()
 
     def end_sample(self) -> None:
         self._recorder.end_sample()

@@ -10,17 +10,24 @@
 from __future__ import annotations
 
 import importlib.util
-from dataclasses import dataclass, replace
+from collections.abc import Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from .. import _triton
+from .._errors import warn
 from .._options import Options
-from .backends import canvas
-from .backends.native import NativeBackend
-from .cache.index import CacheIndex
-from .decode.jpeg import has_window_decoder
-from .recorded import RecordedImage
+from .model.shortcut import Shortcut
+from .record.torchvision.datasets import is_known
+from .run import canvas
+from .run.backend import Backend
+from .run.device import DeviceBackend
+from .run.native import NativeBackend
+from .sources.cache.index import CacheIndex
+from .sources.cache.owner import ImageCache
+from .sources.jpeg import has_window_decoder
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,11 @@ class ImageSetup:
     device: torch.device
     has_batch_transform: bool
     no_offload: str  # Why the dataset's own transforms are not recorded, or "".
-    no_triton: str = ""  # Why a GPU that is in use cannot run the kernels, or "".
+    no_triton: str  # Why a GPU that is in use cannot run the kernels, or "".
+    exact: bool  # Whether nobody has asked for offload, by an option or by using a GPU. Then it must not show at all.
+    backend: Backend
+    kernels: Shortcut
+    draws: Shortcut = field(default_factory=lambda: Shortcut("they make their own draws, which is slower"))
     cache: CacheIndex | None = None
 
     @staticmethod
@@ -42,10 +53,15 @@ class ImageSetup:
             reason = ""
         else:
             reason = "no GPU is in use, and cuda-prefetch was built without its image code; see docs/install.md"
-        setup = ImageSetup(replace(options, batch_transform=None), device, options.batch_transform is not None, reason)
-        if is_gpu and may_have_images and setup.records:
-            return replace(setup, no_triton=_triton.why_not(device))
-        return setup
+        records = not reason or options.augment is not None
+        no_triton = _triton.why_not(device) if is_gpu and may_have_images and records else ""
+        exact = not is_gpu and options.offload is not True
+        kernels = Shortcut("images are augmented one by one, which is much slower")
+        backend: Backend = NativeBackend(exact, is_asked_for=not exact or options.augment is not None)
+        if is_gpu and not no_triton:
+            backend = DeviceBackend(kernels)
+        sent = replace(options, batch_transform=None)
+        return ImageSetup(sent, device, options.batch_transform is not None, reason, no_triton, exact, backend, kernels)
 
     @property
     def records(self) -> bool:
@@ -54,12 +70,7 @@ class ImageSetup:
     @property
     def in_worker(self) -> bool:
         """Whether the process that loads a batch also finishes its images, which leaves the device nothing to do."""
-        return self.device.type != "cuda" or bool(self.no_triton)
-
-    @property
-    def exact(self) -> bool:
-        """Whether nobody has asked for offload, by an option or by using a GPU. Then it must not show at all."""
-        return self.device.type != "cuda" and self.options.offload is not True
+        return isinstance(self.backend, NativeBackend)
 
     @property
     def decodes_on_gpu(self) -> bool:
@@ -76,14 +87,25 @@ class ImageSetup:
             return f'decode="gpu" needs {missing}, so the workers decode the images. See docs/install.md.'
         return ""
 
-    def takes_in_bulk(self, example: RecordedImage) -> bool:
-        """Whether a batch of images like this one may come as a Bulk, which has no calls to fall back on."""
-        return not self.in_worker or ((example.exact or not self.exact) and canvas.can_draw(example))
+    def open_cache(self, dataset: Any) -> ImageCache:
+        cache = self.options.cache
+        assert cache is not None
+        if cache.max_side is not None and not is_known(dataset):
+            warn(
+                f"max_side shrinks every image that {type(dataset).__name__} opens, masks included, but not boxes, "
+                "keypoints or masks that it reads in another way. If it has any, scale them by the image's size, or "
+                "leave max_side out."
+            )
+        # Pixels on the device are of no use to a transform that runs on the CPU.
+        on_host = cache.where == "host" or self.in_worker or not self.records
+        return ImageCache(cache, _length(dataset), self.device, self.options.depth, on_host=on_host)
 
-    def worker_backend(self) -> NativeBackend | None:
-        if not self.in_worker:
-            return None
-        return NativeBackend(self.exact, is_asked_for=not self.exact or self.options.augment is not None)
+
+def _length(dataset: Any) -> int:
+    try:
+        return len(dataset) if isinstance(dataset, Sized) else 0
+    except (TypeError, NotImplementedError):  # How wrappers of a stream say that it has none.
+        return 0
 
 
 def _missing_for_gpu_decoding() -> str:

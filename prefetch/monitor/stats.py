@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class BatchStats:
     transforms: dict[str, set[Placement]] = field(default_factory=dict)
     decoders: set[str] = field(default_factory=set)
     failures: list[tuple[str, str]] = field(default_factory=list)  # (sample, message)
+    warnings: list[str] = field(default_factory=list)  # For the main process to give.
     samples: int = 0
     # Wall-clock seconds. `dataset` is what is left of __getitem__ after the three before it.
     read: float = 0.0
@@ -55,6 +57,10 @@ class BatchStats:
 
     def place(self, name: str, where: str, reason: str = "") -> None:
         self.transforms.setdefault(name, set()).add((where, reason))
+
+    def add_decoding(self, decoder: str, started: float) -> None:
+        self.decode += time.perf_counter() - started
+        self.decoders.add(decoder)
 
     def itemised(self) -> float:
         return self.read + self.decode + self.transform + self.dataset + self.collate

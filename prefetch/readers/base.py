@@ -19,8 +19,7 @@ from .._seeding import OwnDraws, generators_of, seed_globals
 from .._torch_private import has_stock_iteration
 from ..epochs.order import Order
 from ..epochs.schedule import Epoch, Task
-from ..images.cache.owner import ImageCache
-from ..images.setup import ImageSetup
+from ..images import ImageCache, ImageSetup
 from ..monitor.stats import BatchStats
 
 if TYPE_CHECKING:
@@ -102,7 +101,7 @@ class Source:
         """At each iter(), with what the call before returned."""
         if self.options.cache is None or isinstance(cache, ImageCache):
             return cache
-        return ImageCache(self.loader.dataset, images)
+        return images.open_cache(self.loader.dataset)
 
     @property
     def workers(self) -> int:

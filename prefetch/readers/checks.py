@@ -8,10 +8,7 @@ from .._errors import WarnOnce
 from .._machine import cores
 from .._options import Options
 from .._snapshot import Snapshot
-from ..images.batch import image_places
-from ..images.cache.owner import why_not_cacheable
-from ..images.placement import Transforms, held_back, offloaded, why_nothing_moves
-from ..images.setup import ImageSetup
+from ..images import ImageSetup, Transforms, held_back, image_places, offloaded, why_not_cacheable, why_nothing_moves
 from ..monitor.meter import Meter
 from ..monitor.stats import BatchStats
 from ..transport.packing import Batch
@@ -43,6 +40,8 @@ class Checks:
     def after_batch(self, source: Source, batch: Batch, meter: Meter, images: ImageSetup) -> None:
         stats = batch.stats
         assert stats is not None
+        for message in stats.warnings:
+            self._warn(message, message)
         if self._limit is not None:
             self._limit.count(stats, self._warn)
         if not self._has_delivered:
@@ -60,12 +59,13 @@ class Checks:
     def _check_first(self, source: Source, batch: Batch, meter: Meter, is_gpu: bool) -> None:
         transforms, offload = meter.total.transforms, self._options.offload
         dataset, has_moved = getattr(source.loader, "dataset", None), bool(offloaded(transforms))
-        if offload is True and not has_moved and not (batch.stats and batch.stats.kept_exact):
+        assert batch.stats is not None
+        if offload is True and not has_moved and not batch.stats.kept_exact:
             raise ValueError(f"offload=True, but nothing can move: {reason_for(source, meter.total)}.")
         if not is_gpu or not (transforms or image_places(batch.tensors)):
             return
         has_own_transform = transforms or any("transform" in name for name in _settings(dataset))
-        if offload is not False and not has_moved and has_own_transform:
+        if offload is not False and not has_moved and has_own_transform and not batch.stats.kept_exact:
             self._warn("offload", f"the images are transformed on the CPU: {reason_for(source, meter.total)}.")
         is_loading_here = source.takes_over and not source.workers and self._options.cache is None
         if is_loading_here and (meter.total.decoders or has_own_transform):

@@ -12,7 +12,7 @@ from .._seeding import batch_seed, key_of
 from ..datasets.generated import Generated
 from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
 from .base import Reader, Source, is_plain_loader

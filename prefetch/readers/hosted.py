@@ -15,8 +15,9 @@ import torch
 
 from .._options import Options
 from .._shared_file import SharedFile
+from .._torch_private import ITERATOR_METHODS
 from ..epochs.schedule import Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport import tree
 from ..transport.packing import PackedElsewhere, is_plain, pack
@@ -27,10 +28,23 @@ from .opaque import OpaqueReader, OpaqueSource
 from .samples import HookedReader
 from .stream import Cursor
 
+_WORKERS_STATS = (
+    "transforms",
+    "decoders",
+    "warnings",
+    "kept_exact",
+    "samples",
+    "read",
+    "decode",
+    "transform",
+    "dataset",
+    "collate",
+)
+
 
 def is_stateful_data_loader(loader: Any) -> bool:
     """Or a subclass that iterates as it does."""
-    methods = (getattr(type(loader), name, None) for name in ("__iter__", "_get_iterator"))
+    methods = (getattr(type(loader), name, None) for name in ITERATOR_METHODS)
     return all(getattr(method, "__module__", "").startswith("torchdata.stateful_dataloader") for method in methods)
 
 
@@ -131,6 +145,6 @@ class HostedReader(OpaqueReader):
         sent = self._cursor.next()
         if type(sent) is not _Sent:  # Its workers were started before we came, by state_dict() or an earlier epoch.
             return sent
-        for name in ("transforms", "decoders", "samples", "read", "decode", "transform", "dataset", "collate"):
+        for name in _WORKERS_STATS:
             setattr(stats, name, getattr(sent.stats, name))
         return sent.batch

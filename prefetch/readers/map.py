@@ -16,7 +16,7 @@ from .._seeding import OwnDraws, set_epoch_seed
 from ..epochs.order import Order, Sampled
 from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_sampler
 from ..epochs.schedule import Epoch, Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
 from .base import Reader, Source, is_plain_loader
@@ -97,7 +97,7 @@ class MapReader(SampleReader):
 
     def _whole_batch(self, task: Task, stats: BatchStats) -> Any:
         started, itemised = time.perf_counter(), stats.itemised()
-        batch = self._loading.whole_batch(task.index, stats)
+        batch = self._loading.whole_batch(task.index)
         if batch is not None:
             stats.samples = len(task.index)
             stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)

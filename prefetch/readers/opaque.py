@@ -8,7 +8,7 @@ from .._native import has_ring
 from .._options import Options
 from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
 from .base import Reader, Source, is_data_loader, is_plain_loader

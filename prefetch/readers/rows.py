@@ -15,7 +15,7 @@ from .._snapshot import Snapshot
 from ..epochs.order import Grouping, Order, Sampled
 from ..epochs.samplers import covers_dataset, index_sampler, is_shuffled, stock_sampler
 from ..epochs.schedule import Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
 from .base import DataCache, Reader

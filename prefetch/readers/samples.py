@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from .._errors import about_file
 from .._seeding import OwnDraws, batch_seed, key_of
 from ..epochs.schedule import Epoch, Task
-from ..images.loading import ImageLoading
-from ..images.setup import ImageSetup
+from ..images import ImageLoading, ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.packing import is_plain
 from ..transport.writer import Writer

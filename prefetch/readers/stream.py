@@ -15,7 +15,7 @@ from .._torch_private import reported_length
 from ..datasets.sharded import Sharded
 from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
-from ..images.setup import ImageSetup
+from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport.writer import Writer
 from .base import Exhausted, Reader, Source, is_plain_loader

@@ -17,7 +17,7 @@ from .._options import check_count
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..epochs.samplers import length_of, rehearsal_of, samplers_in
-from ..images.batch import image_places
+from ..images import image_places
 from ..prefetcher import CudaPrefetcher
 from ..readers.base import is_plain_loader
 from ..transport import tree

@@ -14,9 +14,7 @@ from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..engine import Engine
 from ..epochs.order import Sampled
-from ..images.cache.owner import ImageCache
-from ..images.placement import decoder_of, held_back, offloaded, reasons, transform_rows
-from ..images.setup import ImageSetup
+from ..images import ImageCache, ImageSetup, decoder_of, held_back, offloaded, reasons, transform_rows
 from ..monitor.stats import CPU, HELD, BatchStats
 from ..readers import source_of
 from ..readers.checks import reason_for, why_cache_is_empty

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from .._seeding import OwnDraws
-from ..images.batch import image_places
+from ..images import image_places
 from ..transport import tree
 from .annotations import boxes_of, draw_boxes, draw_mask, masks_of
 from .borrow import borrowed

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from ..epochs.schedule import Task
-from ..images.packing import ImageWork, Output, pack_images
-from ..images.setup import ImageSetup
-from ..images.sink import Steps
+from ..images import ImageSetup, ImageWork, Output, Waits, pack_images
 from ..monitor.stats import BatchStats
 from .host_memory import HostMemory
 from .stream import Event, Marks
@@ -87,7 +85,7 @@ class Batch:
     restyled: Sequence[int] | None = None  # As in Packed.
     # Until it is finished: the event that its next step waits for, and the steps that its images still need.
     unfinished: Event | None = None
-    steps_left: Steps | None = None
+    waits: Waits | None = None
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -81,7 +81,7 @@ class Pipeline:
             self._stager.finish(due)
         # Batches are finished in order, and before later ones are queued in front of their last events.
         for batch in staged:
-            if batch.unfinished is not None and (batch.steps_left is None or batch.unfinished.query()):
+            if batch.unfinished is not None and (batch.waits is None or batch.unfinished.query()):
                 self._stager.finish(batch)
             if batch.unfinished is not None:
                 break

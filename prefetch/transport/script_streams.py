@@ -13,11 +13,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import cuda
 
-from .._torch_private import after_each_stream_switch, current_stream_handle, is_external, outside_all_modes
+from .._patching import Hook, Original, hook_for_good
+from .._torch_private import STREAM_SWITCHES, current_stream_handle, is_external, outside_all_modes
 
 
 class _Staging(threading.local):
@@ -73,10 +75,13 @@ _of_device: dict[int, ScriptStreams] = {}
 
 
 def script_streams(device: torch.device) -> ScriptStreams:
-    after_each_stream_switch(_see_switch)
+    for name in STREAM_SWITCHES:
+        hook_for_good(Hook("torch", name, _switch))
     return _of_device.get(device.index) or _of_device.setdefault(device.index, ScriptStreams(device))
 
 
-def _see_switch() -> None:
+def _switch(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
     if (streams := _of_device.get(cuda.current_device())) is not None:
         streams.see_current()
+    return result

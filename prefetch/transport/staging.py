@@ -13,9 +13,7 @@ import torch
 
 from .._options import Options
 from .._seeding import OwnDraws, batch_seed, generators_of, key_of
-from ..images.batch import image_places, restyled, takes_images_only
-from ..images.packing import Output
-from ..images.runner import ImageRunner
+from ..images import ImageRunner, Output, image_places, restyled, takes_images_only
 from . import tree
 from .host_memory import HostMemory
 from .host_syncs import reads_only_its_batch
@@ -50,12 +48,12 @@ class Stager:
                         self._move(batch, contents)
                     else:
                         self._unpack(batch, contents, *batch.memory)
-                    if finishes and batch.steps_left is None:
+                    if finishes and batch.waits is None:
                         self._finish(batch)
                     else:
                         batch.unfinished = stream.mark()
         except Exception as error:
-            batch.error, batch.steps_left = error, None
+            batch.error, batch.waits = error, None
         finally:
             batch.memory = batch.packed = None
             if ring is not None and batch.slot is not None:
@@ -68,13 +66,13 @@ class Stager:
         batch.unfinished = None
         try:
             with self._stream.staging():
-                if batch.steps_left is not None and next(batch.steps_left, False):
+                if batch.waits is not None and next(batch.waits, False):
                     batch.unfinished = self._stream.mark()
                 else:
-                    batch.steps_left = None
+                    batch.waits = None
                     self._finish(batch)
         except Exception as error:
-            batch.error, batch.steps_left = error, None
+            batch.error, batch.waits = error, None
 
     def _move(self, batch: Batch, contents: Packed) -> None:
         leaves: list[Any] = contents.leaves
@@ -90,7 +88,7 @@ class Stager:
         outputs: list[torch.Tensor] = []
         batch.restyled = contents.restyled
         if contents.images is not None:
-            outputs, batch.steps_left = self._runner.run(contents.images, packed, array)
+            outputs, batch.waits = self._runner.run(contents.images, packed, array)
         for leaf in leaves:
             if isinstance(leaf, Plain):
                 batch.tensors.append(leaf.out_of(packed, self._host, self._beyond))

@@ -107,11 +107,3 @@ class NoStream:
 
     def spans(self) -> list[Span]:
         return []
-
-
-def stream_for(device: torch.device, depth: int) -> Stream:
-    if device.type != "cuda":
-        return NoStream(device)
-    from .side_stream import SideStream
-
-    return SideStream(device, depth)

@@ -1,29 +1,12 @@
 """What a back end can do to an image.
 
 A module here holds one op: the lowerings that turn library calls into its steps, its reference in plain PyTorch, its
-Triton kernel, and how that is launched. Importing the module registers them. docs/architecture.md says how to add one.
+Triton kernel, and how that is launched. docs/architecture.md says how to add one.
 """
 
-from . import (  # noqa: F401
-    blur,
-    box_blur,
-    colour,
-    convert,
-    erase,
-    geometry,
-    holes,
-    lookup,
-    opencv_blur,
-    opencv_hsv,
-    opencv_resize,
-    opencv_warp,
-    permute,
-    resample,
-    sharpen,
-    tone,
-    warp,
-)
-from .arguments import LOWERINGS
-from .op import OPS
+from . import blur, box_blur, colour, erase, homography, lookup, opencv, permute, resample, sharpen, tone
+from .op import Op
 
-__all__ = ["LOWERINGS", "OPS"]
+_MODULES = (blur, box_blur, colour, erase, homography, lookup, permute, resample, sharpen, tone, *opencv.MODULES)
+
+OPS: dict[str, Op] = {module.OP.name: module.OP for module in _MODULES}

@@ -1,31 +1,21 @@
-"""The register of lowerings, and the arguments that several of them read."""
+"""The arguments that several lowerings read."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from PIL import ImageColor
+from torchvision.transforms import InterpolationMode
 
-from ..levels import LARGEST_INTEGER
-from ..recorded import RecordedImage, Unsupported
+from ..model.levels import LARGEST_INTEGER
+from ..model.recorded import RecordedImage, Unsupported
 
-Lowering = TypeVar("Lowering", bound=Callable[..., RecordedImage])
-
-# By the name of the torchvision function. A lowering takes a recorded image in place of the image, then
-# that function's own arguments, and returns a new recorded image or raises Unsupported.
-LOWERINGS: dict[str, Callable[..., RecordedImage]] = {}
+# As torchvision or Pillow takes them.
+Interpolation: TypeAlias = InterpolationMode | str | int
+Fill = float | list[float] | tuple[float, ...] | None
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
-
-
-def lowers(*names: str) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(names, lowering))
-        return lowering
-
-    return register
 
 
 def is_v2(recorded: RecordedImage) -> bool:
@@ -43,12 +33,12 @@ def pair(value: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def filter_name(interpolation: Any) -> str:
-    value = getattr(interpolation, "value", interpolation)
+def filter_name(interpolation: Interpolation) -> str:
+    value: Any = getattr(interpolation, "value", interpolation)
     return _PILLOW_FILTERS.get(value, value)
 
 
-def no_kernel(interpolation: Any) -> Unsupported:
+def no_kernel(interpolation: Interpolation) -> Unsupported:
     return Unsupported(f"has no kernel for {filter_name(interpolation)} interpolation here; use bilinear")
 
 
@@ -65,7 +55,7 @@ def pillow_fill(recorded: RecordedImage, colour: Any) -> Any:
     return colour
 
 
-def fill_values(recorded: RecordedImage, fill: Any) -> list[float]:
+def fill_values(recorded: RecordedImage, fill: Fill) -> list[float]:
     """One output value a channel."""
     values = list(fill) if isinstance(fill, (list, tuple)) else [fill or 0]
     if len(values) not in (1, recorded.channels):
@@ -81,7 +71,7 @@ def fill_values(recorded: RecordedImage, fill: Any) -> list[float]:
     return values * (recorded.channels // len(values))
 
 
-def fill_levels(recorded: RecordedImage, fill: Any) -> tuple[RecordedImage, tuple[int, ...]] | None:
+def fill_levels(recorded: RecordedImage, fill: Fill) -> tuple[RecordedImage, tuple[int, ...]] | None:
     """The three levels that give this fill, with the image whose levels they are. None if there are none."""
     values = fill_values(recorded, fill)
     if recorded.is_raw:

@@ -8,12 +8,24 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..closeness import TIES
-from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, cut_off, images, integer, load_pixel, store_pixel, tile
-from ..kernels.lazy import jit
-from ..recorded import RecordedImage, Unsupported
+from ..model.closeness import TIES
+from ..model.recorded import RecordedImage, Unsupported
 from . import lookup
-from .arguments import lowers, pair
+from .arguments import pair
+from .kernels.common import (
+    HEIGHT,
+    PARAMETERS,
+    WIDTH,
+    Value,
+    cut_off,
+    images,
+    integer,
+    load_pixel,
+    mirrored,
+    store_pixel,
+    tile,
+)
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
@@ -23,7 +35,6 @@ if TYPE_CHECKING:
 _SIGMAS = 5
 
 
-@lowers("gaussian_blur")
 def blur(
     recorded: RecordedImage, kernel_size: int | Sequence[int], sigma: float | Sequence[float] | None = None
 ) -> RecordedImage:
@@ -65,11 +76,6 @@ def reference(
 
 
 @jit
-def _mirror(position: Value, size: Value) -> Value:
-    return size - 1 - tl.abs(size - 1 - tl.abs(position))
-
-
-@jit
 def kernel(
     packed: Value, table: Value, scratch: Value, tiles: Value, columns: Value, BLOCK: tl.constexpr, FLOATS: tl.constexpr
 ) -> None:
@@ -86,11 +92,11 @@ def kernel(
     total = 0.0
     j = -radius_y
     while j <= radius_y:
-        line = _mirror(y + j, height) * width
+        line = mirrored(y + j, height) * width
         i = -radius_x
         while i <= radius_x:
             weight = tl.exp(exponent_y * (j * j).to(tl.float32) + exponent_x * (i * i).to(tl.float32))
-            r, g, b = load_pixel(source, line + _mirror(x + i, width), y < height, FLOATS)
+            r, g, b = load_pixel(source, line + mirrored(x + i, width), y < height, FLOATS)
             red += weight * r.to(tl.float32)
             green += weight * g.to(tl.float32)
             blue += weight * b.to(tl.float32)
@@ -102,4 +108,4 @@ def kernel(
     store_pixel(target, pixel, red, green, cut_off(blue / total + half, FLOATS), y < height, FLOATS)
 
 
-PixelOp("blur", reference, kernel, takes_floats=True)
+OP = PixelOp("blur", reference, kernel, takes_floats=True)

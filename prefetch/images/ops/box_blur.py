@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from PIL import ImageFilter
 
-from ..backends.protocol import Launch, Memory, Target
-from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, clip, images, integer, offset, pack, tile, unpack
-from ..kernels.lazy import jit
-from ..recorded import RecordedImage, Unsupported
+from ..model.launch import Launch, Memory, Target
+from ..model.recorded import RecordedImage, Unsupported
 from . import lookup
+from .kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, clip, images, integer, offset, pack, tile, unpack
+from .kernels.lazy import jit
 from .op import BLOCK_PIXELS, PixelOp
 
 if TYPE_CHECKING:
@@ -120,4 +120,4 @@ class _BoxBlur(PixelOp):
             kernel.launch((launch.programs,), *arguments)
 
 
-_BoxBlur("box_blur", reference, kernel)
+OP = _BoxBlur("box_blur", reference, kernel)

@@ -13,8 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..closeness import EXACT, JUMP, Closeness
-from ..kernels.common import (
+from ..model.closeness import EXACT, JUMP, Closeness
+from ..model.levels import RAW
+from ..model.recorded import PIL, RecordedImage, Unsupported
+from . import convert, lookup, torchvision_check
+from .arguments import is_v1
+from .hsv import pillow_kernel, pillow_reference, tensor_kernel, tensor_reference
+from .kernels.common import (
     HEIGHT,
     PARAMETERS,
     PILLOW,
@@ -30,18 +35,13 @@ from ..kernels.common import (
     store_pixel,
     tile,
 )
-from ..kernels.lazy import jit
-from ..levels import RAW
-from ..recorded import PIL, RecordedImage, Unsupported
-from . import convert, lookup, torchvision_check
-from .arguments import is_v1, lowers
-from .hsv import pillow_kernel, pillow_reference, tensor_kernel, tensor_reference
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
     import triton.language as tl
 
-BRIGHTNESS, SATURATION, HUE, GREY, POSTERIZE, SOLARIZE, SOLARIZE_ADD = range(7)
+BRIGHTNESS, SATURATION, HUE, GREY, POSTERIZE, SOLARIZE = range(6)
 
 CHECKED_FACTOR = 0.3
 _HUE_GAIN = 4  # For tensors. Pillow's goes through 8-bit HSV, where one level can change everything.
@@ -75,18 +75,15 @@ def _push(recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 
     return recorded.push("colour", kind, arithmetic, amount, limit, closeness=own, gain=gain)
 
 
-@lowers("adjust_brightness")
 def brightness(recorded: RecordedImage, brightness_factor: float) -> RecordedImage:
     return _push(recorded, BRIGHTNESS, brightness_factor, gain=blend_gain(brightness_factor))
 
 
-@lowers("adjust_saturation")
 def saturation(recorded: RecordedImage, saturation_factor: float) -> RecordedImage:
     gain = blend_gain(saturation_factor)
     return _push(recorded, SATURATION, saturation_factor, gain=gain) if recorded.channels == 3 else recorded
 
 
-@lowers("adjust_hue")
 def hue(recorded: RecordedImage, hue_factor: float) -> RecordedImage:
     if not abs(hue_factor) <= 0.5:
         raise Unsupported("turns the hue by more than half")
@@ -97,7 +94,6 @@ def hue(recorded: RecordedImage, hue_factor: float) -> RecordedImage:
     return _push(recorded, HUE, hue_factor, gain=_HUE_GAIN)
 
 
-@lowers("rgb_to_grayscale", "to_grayscale")
 def grayscale(recorded: RecordedImage, num_output_channels: int = 1) -> RecordedImage:
     if num_output_channels not in RAW:
         raise Unsupported("has neither 1 nor 3 output channels")
@@ -109,7 +105,6 @@ def grayscale(recorded: RecordedImage, num_output_channels: int = 1) -> Recorded
     return convert.grayscale_to_rgb(recorded) if num_output_channels == 3 else recorded
 
 
-@lowers("posterize")
 def posterize(recorded: RecordedImage, bits: int) -> RecordedImage:
     if recorded.levels.dtype != torch.uint8:
         return convert.pointwise(recorded, bits)
@@ -118,29 +113,20 @@ def posterize(recorded: RecordedImage, bits: int) -> RecordedImage:
     return _push(recorded, POSTERIZE, 256 - (256 >> bits))
 
 
-@lowers("solarize")
 def solarize(recorded: RecordedImage, threshold: float) -> RecordedImage:
     if recorded.levels.dtype != torch.uint8:
         return convert.pointwise(recorded, threshold)
     if recorded.form != PIL and not 0 <= threshold <= 255:
         raise Unsupported("has a threshold outside 0 to 255")
     limit = min(max(threshold, 0), 256)
-    return _push(
-        recorded, SOLARIZE, 0, limit if recorded.form == PIL else float(np.float32(limit))
-    )  # As torch compares.
+    # torch compares in float32.
+    return _push(recorded, SOLARIZE, 0, limit if recorded.form == PIL else float(np.float32(limit)))
 
 
-@lowers("invert")
 def invert(recorded: RecordedImage) -> RecordedImage:
     if recorded.levels.dtype != torch.uint8:
         return convert.pointwise(recorded)
     return _push(recorded, SOLARIZE, gain=1)
-
-
-def solarize_add(recorded: RecordedImage, add: int, thresh: int = 128) -> RecordedImage:
-    if add < 0:
-        raise Unsupported("adds a negative amount")
-    return _push(recorded, SOLARIZE_ADD, add, thresh)
 
 
 def fused(one: torch.Tensor, other: float, addend: torch.Tensor) -> torch.Tensor:
@@ -187,19 +173,12 @@ def reference(
         return greyed(image, arithmetic).expand(-1, -1, 3)
     if kind == POSTERIZE:
         return image & int(amount)
-    below = image.double() < limit
-    if kind == SOLARIZE:
-        return torch.where(below, image, 255 - image)
-    return torch.where(below, (image.int() + int(amount)).clamp(max=255).byte(), image)
+    return torch.where(image.double() < limit, image, 255 - image)
 
 
 @jit
-def _solarize(level: Value, kind: Value, add: Value, limit: Value) -> Value:
-    if kind == SOLARIZE:
-        level = tl.where(level < limit, level, 255 - level)
-    else:
-        level = tl.where(level < limit, tl.minimum(level + add, 255), level)
-    return level
+def _solarize(level: Value, limit: Value) -> Value:
+    return tl.where(level < limit, level, 255 - level)
 
 
 @jit
@@ -228,11 +207,9 @@ def kernel(
         kept = amount.to(tl.int32)
         red, green, blue = red & kept, green & kept, blue & kept
     else:
-        add, limit = amount.to(tl.int32), tl.ceil(tl.load(row + PARAMETERS + 3)).to(tl.int32)
-        red = _solarize(red, kind, add, limit)
-        green = _solarize(green, kind, add, limit)
-        blue = _solarize(blue, kind, add, limit)
+        limit = tl.ceil(tl.load(row + PARAMETERS + 3)).to(tl.int32)
+        red, green, blue = _solarize(red, limit), _solarize(green, limit), _solarize(blue, limit)
     store_pixel(target, pixel, red, green, blue, live, FLOATS)
 
 
-PixelOp("colour", reference, kernel, takes_floats=True)
+OP = PixelOp("colour", reference, kernel, takes_floats=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..closeness import JUMP, TIES
-from ..levels import DTYPES, LARGEST_INTEGER
-from ..recorded import PIL, TENSOR, RecordedImage, TooInexact, Unsupported, stock
-from ..view import View
-from .arguments import lowers
+from ..model.closeness import JUMP, TIES
+from ..model.levels import DTYPES, LARGEST_INTEGER
+from ..model.recorded import PIL, TENSOR, RecordedImage, TooInexact, Unsupported
+from ..model.unhooked import unhooked
+from ..model.view import View
 
 Elementwise = Callable[[torch.Tensor], torch.Tensor]
 
@@ -19,10 +19,10 @@ Elementwise = Callable[[torch.Tensor], torch.Tensor]
 def elementwise(recorded: RecordedImage, key: Hashable | None, function: Elementwise) -> RecordedImage:
     """Any function of each pixel's own value and channel. See Levels.then for the key."""
 
-    def unhooked(values: torch.Tensor) -> torch.Tensor:
-        return stock(lambda: function(values)).as_subclass(torch.Tensor)
+    def apply(values: torch.Tensor) -> torch.Tensor:
+        return unhooked(lambda: function(values)).as_subclass(torch.Tensor)
 
-    levels = recorded.levels.then(key, unhooked)
+    levels = recorded.levels.then(key, apply)
     table = levels.table
     if levels.dtype not in DTYPES or table.requires_grad or not table.is_cpu:
         raise Unsupported(f"makes {levels.dtype} pixels, or ones that need a gradient; do it in batch_transform=")
@@ -30,7 +30,7 @@ def elementwise(recorded: RecordedImage, key: Hashable | None, function: Element
         raise Unsupported("changes the image's shape; give one number, or one a channel")
     if levels.dtype == torch.int64 and abs(levels.values).max() >= LARGEST_INTEGER:
         raise Unsupported("makes integers of more than 53 bits")
-    if recorded.in_floats and not recorded.levels.keeps_fractions(key, unhooked):
+    if recorded.in_floats and not recorded.levels.keeps_fractions(key, apply):
         raise TooInexact("is not linear, and follows a step that mixes float pixels; put it before ToTensor or ToDtype")
     if not recorded.exact and levels.has_jump and not recorded.levels.has_jump:
         recorded = recorded.after_op(TIES, JUMP)
@@ -38,10 +38,10 @@ def elementwise(recorded: RecordedImage, key: Hashable | None, function: Element
     if recorded.has_value_padding:
         view: View = steps[-1]  # type: ignore[assignment]
         fill = torch.tensor(view.fill[: recorded.channels], dtype=torch.float64, device="cpu")
-        fill = unhooked(fill.to(recorded.levels.dtype).view(-1, 1, 1)).flatten().expand(3)
+        fill = apply(fill.to(recorded.levels.dtype).view(-1, 1, 1)).flatten().expand(3)
         steps = (*steps[:-1], view._replace(fill=tuple(fill.double().tolist())))
     if erasures:
-        erasures = tuple(part._replace(values=unhooked(part.values.clone())) for part in erasures)
+        erasures = tuple(part._replace(values=apply(part.values.clone())) for part in erasures)
     return recorded._replace(channels=len(table), steps=steps, levels=levels, erasures=erasures)
 
 
@@ -55,7 +55,6 @@ def _hashable(value: Any) -> Hashable:
     return value
 
 
-@lowers("normalize", "convert_image_dtype", "to_dtype")
 def pointwise(recorded: RecordedImage, *args: Any, **kwargs: Any) -> RecordedImage:
     """The last call itself, which must be elementwise."""
     if recorded.form == PIL:
@@ -74,27 +73,23 @@ def point(recorded: RecordedImage, lut: Sequence[float]) -> RecordedImage:
     return elementwise(recorded, None, lambda image: table.gather(1, image.flatten(1).long()).view(image.shape))
 
 
-@lowers("grayscale_to_rgb")
 def grayscale_to_rgb(recorded: RecordedImage) -> RecordedImage:
     if recorded.channels == 3:
         return recorded
     return elementwise(recorded, "three channels", lambda image: image.repeat(3, 1, 1))
 
 
-@lowers("pil_to_tensor")
 def pil_to_tensor(recorded: RecordedImage) -> RecordedImage:
     if recorded.form != PIL:
         raise Unsupported("needs a PIL image")
     return recorded._replace(form=TENSOR)
 
 
-@lowers("to_tensor")
 def to_tensor(recorded: RecordedImage) -> RecordedImage:
     dtype = torch.get_default_dtype()
     return elementwise(pil_to_tensor(recorded), dtype, lambda levels: levels.to(dtype).div(255))
 
 
-@lowers("to_pil_image")
 def to_pil_image(recorded: RecordedImage, mode: str | None = None) -> RecordedImage:
     if recorded.form == PIL or mode not in (None, "RGB" if recorded.channels == 3 else "L"):
         raise Unsupported("makes an image that is neither RGB nor grey")

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..backends.protocol import Launch, Memory, Target
-from ..kernels.common import Value, integer, offset, output_values, store_output, tile
-from ..kernels.lazy import jit
-from ..levels import carrier
-from ..recorded import PIL, Erasure, RecordedImage, Unsupported
-from ..sink import Sink
-from .arguments import lowers
+from ..model.launch import Launch, Memory, Target
+from ..model.levels import carrier
+from ..model.payload import Payload
+from ..model.recorded import PIL, Erasure, RecordedImage, Unsupported
+from .kernels.common import Value, integer, offset, output_values, store_output, tile
+from .kernels.lazy import jit
 from .op import BLOCK_PIXELS, Op
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 IMAGE, IMAGE_HEIGHT, IMAGE_WIDTH, TOP, LEFT, HEIGHT, WIDTH, VALUES, PER_PIXEL, COLUMNS = range(10)
 
 
-@lowers("erase")
 def erase(
     recorded: RecordedImage, i: int, j: int, h: int, w: int, v: torch.Tensor, inplace: bool = False
 ) -> RecordedImage:
@@ -38,9 +36,19 @@ def erase(
     return recorded._replace(erasures=(*recorded.erasures, Erasure(i, j, h, w, values.expand(shape))))
 
 
-def row(recorded: RecordedImage, erasure: Erasure, image: int, sink: Sink) -> tuple[int, ...]:
+def row(recorded: RecordedImage, erasure: Erasure, image: int, payload: Payload) -> tuple[int, ...]:
     values = erasure.values.to(carrier(erasure.values.dtype)).numpy()
-    return (image, recorded.height, recorded.width, *erasure[:4], sink.put(values), values[0].size > 1)
+    return (
+        image,
+        recorded.height,
+        recorded.width,
+        erasure.top,
+        erasure.left,
+        erasure.height,
+        erasure.width,
+        payload.put(values),
+        values[0].size > 1,
+    )
 
 
 @jit

@@ -14,14 +14,14 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as v2
 
-from .. import view as v
 from .._private import resized_output_size
-from ..closeness import EXACT, ROUNDING
-from ..pixels import Window
-from ..recorded import PIL, RecordedImage, Unsupported, stock
-from ..view import Axis, View
+from ..model import view as v
+from ..model.closeness import EXACT, ROUNDING
+from ..model.recorded import PIL, RecordedImage, Steps, Unsupported
+from ..model.unhooked import unhooked
+from ..model.view import Axis, View, Window
 from . import lookup, resample, torchvision_check
-from .arguments import fill_levels, fill_values, filter_name, is_v2, lowers, no_kernel, pair
+from .arguments import Fill, Interpolation, fill_levels, fill_values, filter_name, is_v2, no_kernel, pair
 
 _PADDINGS = {"constant": v.CONSTANT, "edge": v.EDGE, "reflect": v.REFLECT, "symmetric": v.SYMMETRIC}
 _FILTERS = {"bilinear": v.BILINEAR, "bicubic": v.BICUBIC, "lanczos": v.LANCZOS, "box": v.BOX, "hamming": v.HAMMING}
@@ -40,8 +40,6 @@ _TRANSPOSES = {
     Image.Transpose.TRANSVERSE: (True, True, True),
 }
 
-Steps = tuple[Any, ...]
-
 
 def _last_view(recorded: RecordedImage, *, unresized: bool = False, unpadded: bool = False) -> tuple[Steps, View]:
     """The steps that stay, and the view that is to take one more change: the last step if it can, else a new one."""
@@ -56,7 +54,9 @@ def transpose(recorded: RecordedImage, method: int) -> RecordedImage:
     swaps, flips_rows, flips_columns = _TRANSPOSES[Image.Transpose(method)]
     steps, view = _last_view(recorded)
     if swaps:
-        view = View(view.columns, view.rows, view.method, not view.down_first, *view[4:6], not view.transposed)
+        view = view._replace(
+            rows=view.columns, columns=view.rows, down_first=not view.down_first, transposed=not view.transposed
+        )
     rows, columns = (
         view.rows.flip() if flips_rows else view.rows,
         view.columns.flip() if flips_columns else view.columns,
@@ -64,21 +64,18 @@ def transpose(recorded: RecordedImage, method: int) -> RecordedImage:
     return recorded.with_steps((*steps, view.with_axes(rows, columns)))
 
 
-@lowers("hflip", "horizontal_flip")
 def hflip(recorded: RecordedImage) -> RecordedImage:
     steps, view = _last_view(recorded)
     return recorded.with_steps((*steps, view.with_axes(view.rows, view.columns.flip())))
 
 
-@lowers("vflip", "vertical_flip")
 def vflip(recorded: RecordedImage) -> RecordedImage:
     steps, view = _last_view(recorded)
     return recorded.with_steps((*steps, view.with_axes(view.rows.flip(), view.columns)))
 
 
-@lowers("pad")
 def pad(
-    recorded: RecordedImage, padding: int | Sequence[int], fill: Any = 0, padding_mode: str = "constant"
+    recorded: RecordedImage, padding: int | Sequence[int], fill: Fill = 0, padding_mode: str = "constant"
 ) -> RecordedImage:
     sides = [padding] if isinstance(padding, int) else list(padding)
     left, top, right, bottom = sides * (4 // len(sides))
@@ -92,7 +89,7 @@ def pad(
     return _padded(recorded, left, top, right, bottom, mode, (0, 0, 0))
 
 
-def pad_with_value(recorded: RecordedImage, left: int, top: int, right: int, bottom: int, value: Any) -> RecordedImage:
+def pad_with_value(recorded: RecordedImage, left: int, top: int, right: int, bottom: int, value: Fill) -> RecordedImage:
     if min(left, top, right, bottom) < 0:
         raise Unsupported("has negative padding; use a crop")
     filled = None if recorded.has_value_padding else fill_levels(recorded, value)
@@ -116,7 +113,6 @@ def _padded(
     return recorded.with_steps((*steps, View(rows, columns, view.method, view.down_first, mode, fill, view.transposed)))
 
 
-@lowers("crop")
 def crop(recorded: RecordedImage, top: int, left: int, height: int, width: int) -> RecordedImage:
     if not (type(top) is type(left) is type(height) is type(width) is int):
         if any(int(value) != value for value in (top, left, height, width)):
@@ -144,7 +140,6 @@ def pillow_crop(recorded: RecordedImage, box: Sequence[float] | None = None) -> 
     return crop(recorded, top, left, bottom - top, right - left)
 
 
-@lowers("center_crop")
 def center_crop(recorded: RecordedImage, output_size: int | Sequence[int]) -> RecordedImage:
     height, width = pair(output_size)
 
@@ -154,7 +149,7 @@ def center_crop(recorded: RecordedImage, output_size: int | Sequence[int]) -> Re
     return crop(recorded, first(recorded.height, height), first(recorded.width, width), height, width)
 
 
-def _method(recorded: RecordedImage, interpolation: Any, antialias: bool | None) -> int:
+def _method(recorded: RecordedImage, interpolation: Interpolation, antialias: bool | None) -> int:
     name = filter_name(interpolation)
     if name in ("nearest", "nearest-exact"):
         return v.NEAREST_PILLOW if recorded.form == PIL else v.NEAREST_TORCH + (name == "nearest-exact")
@@ -184,7 +179,7 @@ def _resize_to(image: torch.Tensor, height: int, width: int, size: tuple[int, in
 def _is_down_first_at(height: int, width: int) -> bool:
     """Asks the installed Pillow, with an image that it shrinks to 7 x 7."""
     image = Image.frombytes("L", (width, height), random.Random(0).randbytes(height * width))
-    return stock(lambda: image.resize((7, 7)) != image.resize((7, height)).resize((7, 7)))
+    return unhooked(lambda: image.resize((7, 7)) != image.resize((7, height)).resize((7, 7)))
 
 
 def pillow_goes_down_first(height: Any, width: Any, new_height: int, new_width: int) -> Any:
@@ -195,7 +190,12 @@ def pillow_goes_down_first(height: Any, width: Any, new_height: int, new_width: 
 
 
 def _resized(
-    recorded: RecordedImage, height: int, width: int, method: int, down: Steps = (), across: Steps = ()
+    recorded: RecordedImage,
+    height: int,
+    width: int,
+    method: int,
+    down: tuple[float, ...] = (),
+    across: tuple[float, ...] = (),
 ) -> RecordedImage:
     """`down` and `across` are the start and length of Pillow's box, if it has one along that axis."""
     if min(height, width) < 1:
@@ -207,20 +207,15 @@ def _resized(
         is_exact = recorded.form == PIL or method in _TORCH_FILTERS.values()
         recorded = recorded.after_op(EXACT if is_exact else ROUNDING, 1 if v.SUPPORT[method] <= 1 else _OVERSHOOT)
     steps, view = _last_view(recorded, unresized=True, unpadded=True)
-    if steps and v.is_oversized(recorded.height * recorded.width, height * width):
-        window = recorded.first_view.window()
-        if v.is_oversized(window.height * window.width, height * width):
-            raise Unsupported("shrinks a large photo after other steps; put it first")
     down_first = recorded.form == PIL and pillow_goes_down_first(view.height, view.width, height, width)
     rows, columns = view.rows.resize(height, *down), view.columns.resize(width, *across)
     return recorded.with_steps((*steps, View(rows, columns, method, down_first, transposed=view.transposed)))
 
 
-@lowers("resize")
 def resize(
     recorded: RecordedImage,
     size: Any,
-    interpolation: Any = "bilinear",
+    interpolation: Interpolation = "bilinear",
     max_size: int | None = None,
     antialias: bool | None = True,
 ) -> RecordedImage:
@@ -262,7 +257,6 @@ def pillow_resize(
     return _resized(recorded, height, width, method, down, across)
 
 
-@lowers("resized_crop")
 def resized_crop(
     recorded: RecordedImage,
     top: int,
@@ -270,7 +264,7 @@ def resized_crop(
     height: int,
     width: int,
     size: Any,
-    interpolation: Any = "bilinear",
+    interpolation: Interpolation = "bilinear",
     antialias: bool | None = True,
 ) -> RecordedImage:
     return resize(crop(recorded, top, left, height, width), size, interpolation, None, antialias)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..kernels.common import (
+from .kernels.common import (
     HEIGHT,
     PARAMETERS,
     SOURCE_HEIGHT,
@@ -27,7 +27,7 @@ from ..kernels.common import (
     store_pixel,
     tile,
 )
-from ..kernels.lazy import jit
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
@@ -171,4 +171,4 @@ def kernel(
             tl.store(target + pixel, word, live)
 
 
-PixelOp("warp", reference, kernel, takes_floats=True)
+OP = PixelOp("warp", reference, kernel, takes_floats=True)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import VERSION_1, Value, Values, clip, cut_off
-from ..kernels.lazy import jit
+from .kernels.common import VERSION_1, Value, Values, clip, cut_off
+from .kernels.lazy import jit
 
 if TYPE_CHECKING:
     import triton.language as tl

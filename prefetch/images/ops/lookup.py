@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..kernels.common import (
+from ..model.levels import RAW
+from ..model.recorded import RecordedImage, TooInexact, Unsupported
+from .kernels.common import (
     DATA,
     HEIGHT,
     WIDTH,
@@ -25,9 +27,7 @@ from ..kernels.common import (
     store_pixel,
     tile,
 )
-from ..kernels.lazy import jit
-from ..levels import RAW
-from ..recorded import RecordedImage, TooInexact, Unsupported
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
@@ -99,4 +99,4 @@ def kernel(
     store_pixel(target, pixel, red, green, _look_up(tables, 512, blue, FLOATS), live, FLOATS)
 
 
-PixelOp("lookup", reference, kernel, takes_floats=True)
+OP = PixelOp("lookup", reference, kernel, takes_floats=True)

@@ -7,14 +7,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..backends.protocol import Launch, Memory, Target
-from ..kernels.common import HEIGHT, PARAMETERS, TARGET, WIDTH
-from ..kernels.lazy import Kernel
-from ..sink import Sink
+from ..model.launch import Launch, Memory, Target
+from ..model.payload import Payload
+from .kernels.common import HEIGHT, PARAMETERS, TARGET, WIDTH
+from .kernels.lazy import Kernel
 
 BLOCK_PIXELS = 512
-
-OPS: dict[str, Op] = {}
 
 
 class Op:
@@ -22,13 +20,12 @@ class Op:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        OPS[name] = self
 
-    def launch_of(self, table: np.ndarray, in_floats: bool, sink: Sink) -> Launch:
+    def launch_of(self, table: np.ndarray, in_floats: bool, payload: Payload) -> Launch:
         """Each row gets the programs that it needs and no more, so that a large image costs the small ones nothing."""
         counts = self.programs(table)
         tiles = np.stack([np.arange(len(table)), counts.cumsum() - counts], 1).astype(np.int32).repeat(counts, 0)
-        places = sink.put(table), len(table), table.shape[1], sink.put(tiles), len(tiles)
+        places = payload.put(table), len(table), table.shape[1], payload.put(tiles), len(tiles)
         return Launch(self.name, in_floats, *places, self.extent(table))
 
     def programs(self, table: np.ndarray) -> np.ndarray:

@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, load_pixel, store_pixel, tile
-from ..kernels.lazy import jit
-from ..recorded import RecordedImage, Unsupported
-from .arguments import lowers
+from ..model.recorded import RecordedImage, Unsupported
+from .kernels.common import HEIGHT, PARAMETERS, WIDTH, Value, images, integer, load_pixel, store_pixel, tile
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
     import triton.language as tl
 
 
-@lowers("permute_channels")
 def permute(recorded: RecordedImage, permutation: Sequence[int]) -> RecordedImage:
     order = [int(channel) for channel in permutation]
     if len(order) != recorded.channels or not all(0 <= channel < recorded.channels for channel in order):
@@ -50,4 +48,4 @@ def kernel(
     store_pixel(target, pixel, red, green, blue, live, FLOATS)
 
 
-PixelOp("permute", reference, kernel, takes_floats=True)
+OP = PixelOp("permute", reference, kernel, takes_floats=True)

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..backends.protocol import Launch, Memory, Target
-from ..kernels.common import (
+from ..model.launch import CACHE, FLOAT_SCRATCH, PACKED, SCRATCH, Launch, Memory, Placed, Target, interleaved
+from ..model.view import BILINEAR_IN_FLOATS, CONSTANT, SUPPORT, VALUE, Axis, View, Window
+from .kernels.common import (
     Value,
     clip,
     integer,
@@ -30,9 +31,7 @@ from ..kernels.common import (
     store_pixel,
     tile,
 )
-from ..kernels.lazy import jit
-from ..pixels import CACHE, FLOAT_SCRATCH, PACKED, SCRATCH, Placed, Window, interleaved
-from ..view import BILINEAR_IN_FLOATS, CONSTANT, SUPPORT, VALUE, Axis, View
+from .kernels.lazy import jit
 from .lookup import looked_up
 from .op import BLOCK_PIXELS, Op, scratch_image
 from .weights import (
@@ -74,8 +73,15 @@ def row(view: View, placed: Placed, target: int, levels: int) -> tuple[float, ..
     return (
         *(placed.space, origin, placed.channel, target, levels),
         *(method, SUPPORT.get(method, 0), view.down_first, view.padding, *view.fill),
-        *(rows.sign * down, rows.taps(method), *rows[2:]),
-        *(columns.sign * across, columns.taps(method), *columns[2:]),
+        *_axis_columns(rows, down, method),
+        *_axis_columns(columns, across, method),
+    )
+
+
+def _axis_columns(axis: Axis, stride: int, method: int) -> tuple[float, ...]:
+    return (
+        *(axis.sign * stride, axis.taps(method), axis.length, axis.resized, axis.low, axis.high),
+        *(axis.origin, axis.step, axis.size, axis.box_start, axis.box_length),
     )
 
 
@@ -277,7 +283,9 @@ class _Resample(Op):
 
     def results(self, launch: Launch, memory: Memory) -> list[torch.Tensor]:
         rows = launch.read(memory)[:, [METHOD, TARGET, *self.sides]].astype(np.int64).tolist()
-        return [scratch_image(memory, launch.in_floats and row[0] != BILINEAR_IN_FLOATS, *row[1:]) for row in rows]
+        return [
+            scratch_image(memory, launch.in_floats and method != BILINEAR_IN_FLOATS, *place) for method, *place in rows
+        ]
 
     def run_reference(self, launch: Launch, memory: Memory, target: Target | None) -> None:
         for values in launch.read(memory).tolist():

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..kernels.common import (
+from ..model.recorded import RecordedImage
+from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, fused, prepared
+from .kernels.common import (
     HEIGHT,
     PARAMETERS,
     VERSION_2,
@@ -20,17 +22,13 @@ from ..kernels.common import (
     store_pixel,
     tile,
 )
-from ..kernels.lazy import jit
-from ..recorded import RecordedImage
-from .arguments import lowers
-from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, fused, prepared
+from .kernels.lazy import jit
 from .op import PixelOp
 
 if TYPE_CHECKING:
     import triton.language as tl
 
 
-@lowers("adjust_sharpness")
 def sharpen(recorded: RecordedImage, sharpness_factor: float) -> RecordedImage:
     gain = blend_gain(sharpness_factor)
     if min(recorded.height, recorded.width) <= 2:
@@ -85,4 +83,4 @@ def kernel(
     store_pixel(target, pixel, red, green, blue, y < height, FLOATS)
 
 
-PixelOp("sharpen", reference, kernel, takes_floats=True)
+OP = PixelOp("sharpen", reference, kernel, takes_floats=True)

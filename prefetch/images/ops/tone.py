@@ -8,9 +8,13 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as v2
 
-from ..backends.protocol import Launch, Memory, Target
-from ..closeness import EXACT, ROUNDING
-from ..kernels.common import (
+from ..model.closeness import EXACT, ROUNDING
+from ..model.launch import Launch, Memory, Target
+from ..model.recorded import RecordedImage, Unsupported
+from . import convert, lookup
+from .arguments import is_v2
+from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, greyed, prepared
+from .kernels.common import (
     HEIGHT,
     PARAMETERS,
     PILLOW,
@@ -28,11 +32,7 @@ from ..kernels.common import (
     table_row,
     unpack,
 )
-from ..kernels.lazy import jit
-from ..recorded import RecordedImage, Unsupported
-from . import convert, lookup
-from .arguments import is_v2, lowers
-from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, greyed, prepared
+from .kernels.lazy import jit
 from .op import BLOCK_PIXELS, PixelOp
 
 if TYPE_CHECKING:
@@ -43,7 +43,6 @@ CONTRAST, AUTOCONTRAST, EQUALIZE = range(3)
 _SUMMED_EXACTLY = (1 << 24) // 255  # Pixels. torch adds up more than these with rounding, in an order of its own.
 
 
-@lowers("adjust_contrast")
 def contrast(recorded: RecordedImage, contrast_factor: float) -> RecordedImage:
     gain = blend_gain(contrast_factor)
     recorded, arithmetic = prepared(recorded)
@@ -55,14 +54,12 @@ def contrast(recorded: RecordedImage, contrast_factor: float) -> RecordedImage:
     )
 
 
-@lowers("autocontrast")
 def autocontrast(recorded: RecordedImage) -> RecordedImage:
     recorded, arithmetic = prepared(recorded)
     own = closeness_of(recorded, (), reference, AUTOCONTRAST, arithmetic, False, 0)
     return recorded.push("tone", AUTOCONTRAST, arithmetic, recorded.channels == 1, 0, closeness=own)
 
 
-@lowers("equalize")
 def equalize(recorded: RecordedImage) -> RecordedImage:
     dtype = recorded.levels.dtype
     if dtype != torch.uint8 and not is_v2(recorded):
@@ -230,4 +227,4 @@ class _Tone(PixelOp):
         (float_kernel if launch.in_floats else kernel).launch((launch.programs,), *arguments, num_warps=16)
 
 
-_Tone("tone", reference, kernel, takes_floats=True)
+OP = _Tone("tone", reference, kernel, takes_floats=True)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..closeness import EXACT, ROUNDING, Closeness
-from ..recorded import stock
+from ..model.closeness import EXACT, ROUNDING, Closeness
+from ..model.unhooked import unhooked
 
 _HEIGHT, _WIDTH = 45, 83  # Odd, since the end of a row is not done by vector instructions.
 
@@ -35,4 +35,4 @@ def closeness(
         layouts = image.permute(2, 0, 1), image.permute(2, 0, 1).contiguous()
         return all(torch.equal(ours, function(layout, *args)) for layout in layouts)
 
-    return EXACT if stock(agrees) else ROUNDING
+    return EXACT if unhooked(agrees) else ROUNDING

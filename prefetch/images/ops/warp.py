@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from .._private import inverse_affine_matrix, perspective_coefficients
-from ..closeness import EXACT, NEIGHBOURS, OUTLIERS, ROUNDING
-from ..recorded import PIL, RecordedImage, TooInexact, Unsupported
+from ..model.closeness import EXACT, NEIGHBOURS, OUTLIERS, ROUNDING
+from ..model.recorded import PIL, RecordedImage, TooInexact, Unsupported
 from . import geometry, lookup
-from .arguments import fill_levels, filter_name, lowers, no_kernel, pair, pillow_fill
+from .arguments import Fill, Interpolation, fill_levels, filter_name, no_kernel, pair, pillow_fill
 from .homography import BICUBIC, BILINEAR, FADE_TO_BLACK, FADE_TO_FILL, NEAREST
 
 _FIXED_POINT_LIMIT = 32768  # Pillow uses floats for positions past this.
@@ -61,7 +61,11 @@ def _has_many_ties(matrix: Sequence[float], height: int, width: int) -> bool:
 
 
 def push(
-    recorded: RecordedImage, matrix: Sequence[float], interpolation: Any, fill: Any, size: tuple[int, int] | None = None
+    recorded: RecordedImage,
+    matrix: Sequence[float],
+    interpolation: Interpolation,
+    fill: Fill,
+    size: tuple[int, int] | None = None,
 ) -> RecordedImage:
     name, is_pil = filter_name(interpolation), recorded.form == PIL
     height, width = size or (recorded.height, recorded.width)
@@ -95,15 +99,14 @@ def push(
     return recorded.push("warp", method, *colour, *(*matrix, 0, 0)[:8], size=size, closeness=own, gain=gain)
 
 
-@lowers("affine")
 def affine(
     recorded: RecordedImage,
     angle: float,
     translate: Sequence[float],
     scale: float,
     shear: float | Sequence[float],
-    interpolation: Any = "nearest",
-    fill: Any = None,
+    interpolation: Interpolation = "nearest",
+    fill: Fill = None,
     center: Sequence[float] | None = None,
 ) -> RecordedImage:
     if scale <= 0:
@@ -114,18 +117,16 @@ def affine(
     return push(recorded, inverse_affine_matrix(center, angle, translate, scale, shears), interpolation, fill)
 
 
-@lowers("rotate")
 def rotate(
     recorded: RecordedImage,
     angle: float,
-    interpolation: Any = "nearest",
+    interpolation: Interpolation = "nearest",
     expand: bool = False,
     center: Sequence[float] | None = None,
-    fill: Any = None,
-    translate: Sequence[float] | None = None,
+    fill: Fill = None,
 ) -> RecordedImage:
     height, width, angle = recorded.height, recorded.width, angle % 360.0
-    if recorded.form == PIL and not (center or translate):
+    if recorded.form == PIL and not center:
         if angle == 0:
             return recorded
         if angle in _QUARTER_TURNS and (angle == 180 or expand or height == width):
@@ -135,8 +136,7 @@ def rotate(
     radians = -math.radians(angle)
     cos, sin = round(math.cos(radians), 15), round(math.sin(radians), 15)
     x, y = center or (width / 2, height / 2)
-    right, down = translate or (0, 0)
-    c, f = cos * (-x - right) + sin * (-y - down) + x, -sin * (-x - right) + cos * (-y - down) + y
+    c, f = cos * -x + sin * -y + x, -sin * -x + cos * -y + y
     if expand:
         corners = ((0, 0), (width, 0), (0, height), (width, height))
         xs = [cos * x + sin * y + c for x, y in corners]
@@ -147,28 +147,15 @@ def rotate(
     return push(recorded, (cos, sin, c, -sin, cos, f), interpolation, fill, (height, width))
 
 
-@lowers("perspective")
 def perspective(
     recorded: RecordedImage,
     startpoints: Any,
     endpoints: Any,
-    interpolation: Any = "bilinear",
-    fill: Any = None,
+    interpolation: Interpolation = "bilinear",
+    fill: Fill = None,
     coefficients: Sequence[float] | None = None,
 ) -> RecordedImage:
     return push(recorded, coefficients or perspective_coefficients(startpoints, endpoints), interpolation, fill)
-
-
-def pillow_rotate(
-    recorded: RecordedImage,
-    angle: float,
-    resample: int = 0,
-    expand: bool = False,
-    center: Sequence[float] | None = None,
-    translate: Sequence[float] | None = None,
-    fillcolor: Any = None,
-) -> RecordedImage:
-    return rotate(recorded, angle, resample, expand, center, pillow_fill(recorded, fillcolor), translate)
 
 
 def pillow_transform(

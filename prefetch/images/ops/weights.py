@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..kernels.common import Value, Values, clip, integer, table_row
-from ..kernels.lazy import jit
-from ..view import (
+from ..model.view import (
     BICUBIC,
     BICUBIC_TORCH,
     BILINEAR,
@@ -32,6 +30,8 @@ from ..view import (
     VALUE,
     Axis,
 )
+from .kernels.common import Value, Values, clip, integer, table_row
+from .kernels.lazy import jit
 
 if TYPE_CHECKING:
     import triton.language as tl

@@ -1,1 +1,1 @@
-"""The hooks and stand-ins that record what a dataset does to an image."""
+"""The hooks, and the lazy images and tensors, that record what a dataset does to an image."""

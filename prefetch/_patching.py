@@ -1,0 +1,210 @@
+"""Puts hooks into other libraries: for as long as a batch is being read, or for good.
+
+A Python function is hooked by swapping its code, not by replacing it in its module. That also catches the
+callers who wrote `from module import function` long before.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from ._torch_private import OPERATOR
+
+Original = Callable[..., Any]  # The library's own function.
+Handler = Callable[..., Any]  # (the switch's value, the Original, its arguments) -> its result
+Value = TypeVar("Value")
+
+_PARTS = "_prefetch_parts"
+
+
+class Hook(NamedTuple):
+    """Sends calls of `module`'s `name`, which may be dotted, to `handler`. For an attribute, it sends assignments."""
+
+    module: str
+    name: str
+    handler: Handler
+    key: object = None  # If `name` is a dict of functions, the one to hook.
+
+
+class Switch(threading.local, Generic[Value]):
+    """In a thread where its value is None, hooks pass each call straight on."""
+
+    value: Value | None = None
+
+
+class _Change(NamedTuple):
+    owner: Any
+    attribute: str
+    ours: Any
+    theirs: Any
+    is_inherited: bool = False
+
+
+# A gate's code runs with the hooked function's globals, so all that it needs comes as a default.
+
+
+def _switched_gate(*args: Any, _prefetch_parts: Any, **kwargs: Any) -> Any:
+    is_compiling, switch, original, handler, first = _prefetch_parts
+    if is_compiling() or (value := switch.value) is None or not (args or first in kwargs):
+        return original(*args, **kwargs)
+    return handler(value, original, *(args or [kwargs.pop(first)]), **kwargs)
+
+
+def _open_gate(*args: Any, _prefetch_parts: Any, **kwargs: Any) -> Any:
+    original, handler = _prefetch_parts
+    return handler(original, *args, **kwargs)
+
+
+def _gate(switch: Switch[Any] | None, handler: Handler, original: Original) -> FunctionType:
+    """torch.compile never traces `handler`. With a switch, it sees through the gate to `original`."""
+    gate = FunctionType((_open_gate if switch is None else _switched_gate).__code__.replace(), globals())
+    first = original.__code__.co_varnames[0] if type(original) is FunctionType else ""  # It may be given by name.
+    parts = original, torch.compiler.disable(handler)
+    gate.__kwdefaults__ = {
+        _PARTS: parts if switch is None else (torch.compiler.is_dynamo_compiling, switch, *parts, first)
+    }
+    return gate
+
+
+class _Operator:
+    """Takes the place of one of torch.ops. Under a dispatch mode, torch looks the operator's overloads up on this."""
+
+    def __init__(self, original: Original, gate: Original) -> None:
+        self._original, self._gate = original, gate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._gate(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
+class _Entry:
+    """One entry of a dict, as an attribute."""
+
+    def __init__(self, table: dict[object, Original], key: object) -> None:
+        self._table, self._key = table, key
+
+    @property
+    def function(self) -> Original:
+        return self._table[self._key]
+
+    @function.setter
+    def function(self, function: Original) -> None:
+        self._table[self._key] = function
+
+
+def _find(hook: Hook) -> tuple[Any, str, Any]:
+    *path, attribute = hook.name.split(".")
+    owner: Any = functools.reduce(getattr, path, sys.modules[hook.module])
+    if hook.key is not None:
+        owner, attribute = _Entry(getattr(owner, attribute), hook.key), "function"
+    return owner, attribute, getattr(owner, attribute)
+
+
+def _changes(hook: Hook, switch: Switch[Any] | None) -> list[_Change]:
+    owner, attribute, theirs = _find(hook)
+    gated = functools.partial(_gate, switch, hook.handler)
+    if type(theirs) is FunctionType and not theirs.__closure__ and hook.key is None:
+        return _code_swap(theirs, gated)
+    ours: Any
+    if hasattr(theirs, "__set__"):
+        ours = property(theirs.__get__, gated(theirs.__set__))
+    else:
+        ours = _Operator(theirs, gated(theirs)) if isinstance(theirs, OPERATOR) else gated(theirs)
+    return [_Change(owner, attribute, ours, theirs, isinstance(owner, type) and attribute not in vars(owner))]
+
+
+def _code_swap(function: FunctionType, gated: Callable[[Original], FunctionType]) -> list[_Change]:
+    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    functools.update_wrapper(original, function)
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__dict__ = dict(function.__dict__)
+    # inspect.signature and torch.jit.script look for these.
+    notes = {**function.__dict__, "__wrapped__": original, "__prepare_scriptable__": lambda: original}
+    gate, defaults = gated(original), function.__kwdefaults__
+    return [  # In this order, since another thread may call it at any moment.
+        _Change(function, "__kwdefaults__", {**(defaults or {}), **(gate.__kwdefaults__ or {})}, defaults),
+        _Change(function, "__code__", gate.__code__, function.__code__),
+        _Change(function, "__dict__", notes, function.__dict__),
+    ]
+
+
+def _is_replaced(hook: Hook) -> bool:
+    """Whether someone has put a function of their own in its place, which may do anything."""
+    owner, _, function = _find(hook)
+    if type(function) is FunctionType:
+        home = function.__globals__.get("__name__")
+    elif isinstance(owner, type) and not hasattr(function, "__set__"):
+        home = getattr(function, "__module__", None)
+    else:
+        return False
+    return str(home).partition(".")[0] != hook.module.partition(".")[0]
+
+
+def hook_for_good(hook: Hook) -> None:
+    """In every thread, so the handler is given no switch's value. Nothing happens if the function is not there."""
+    try:
+        function = _find(hook)[2]
+    except (KeyError, AttributeError):
+        return
+    if _PARTS not in (getattr(function, "__kwdefaults__", None) or ()):
+        for change in _changes(hook, None):
+            setattr(change.owner, change.attribute, change.ours)
+
+
+class Hooks:
+    """A context in which these hooks are in place, for several threads at once. Each waits for its module's import."""
+
+    def __init__(self, switch: Switch[Any], hooks: Sequence[Hook], on_missing: Callable[[str], None]) -> None:
+        self.hooks = hooks
+        self._switch, self._on_missing = switch, on_missing
+        self._prepared: dict[Hook, list[_Change]] = {}
+        self._made: list[_Change] = []
+        self._users = 0
+        self._lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A dataset may start workers of its own, and they must get the libraries' own behaviour."""
+        self._lock = threading.Lock()
+        self._switch.value = None
+
+    def _prepare(self, hook: Hook) -> list[_Change]:
+        if hook.module not in sys.modules:
+            return []
+        try:
+            changes = self._prepared[hook] = [] if _is_replaced(hook) else _changes(hook, self._switch)
+        except AttributeError:
+            if not hook.name.startswith("ops."):  # An operator that does not exist has no callers either.
+                self._on_missing(f"{hook.module}.{hook.name}")
+            return []
+        return changes
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._made = []
+                for hook in self.hooks:
+                    self._made += self._prepared.get(hook) or self._prepare(hook)
+                for owner, attribute, ours, theirs, _ in self._made:
+                    if getattr(owner, attribute) is theirs:
+                        setattr(owner, attribute, ours)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for owner, attribute, ours, theirs, is_inherited in reversed(self._made):
+                    if getattr(owner, attribute) is ours:
+                        delattr(owner, attribute) if is_inherited else setattr(owner, attribute, theirs)

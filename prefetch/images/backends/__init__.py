@@ -1,1 +1,0 @@
-"""What runs a batch's recorded steps."""

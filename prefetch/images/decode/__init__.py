@@ -1,1 +1,0 @@
-"""Opening image files, and decoding as little of them as possible."""

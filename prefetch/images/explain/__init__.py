@@ -1,0 +1,1 @@
+"""The words for what ran where, and why: for plan(), report() and the warnings."""

@@ -1,0 +1,48 @@
+"""Every quicker way to a library's result is compared with that library when it is first used.
+
+That guards against GPUs, drivers, builds and versions on which it was never tested. A difference always has the same
+outcome: one warning, and the ordinary way from then on, beginning with the batch that showed it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+
+from torch.utils.data import get_worker_info
+
+from ..._errors import warn
+from ...monitor.stats import BatchStats
+from .unhooked import unhooked
+
+_MOST_REMEMBERED = 1024  # A dataset may make new transforms for every batch.
+
+_unsaid: list[str] = []
+
+
+class Shortcut:
+    def __init__(self, instead: str) -> None:
+        """`instead` describes the ordinary way. It completes "<the fault>, so ..."."""
+        self.is_on = True
+        self.checked: set[Hashable] = set()  # The cases that have been compared.
+        self._instead = instead
+
+    def allows(self, case: Hashable, find_fault: Callable[[], str]) -> bool:
+        """Whether to take it. For a new case, `find_fault` compares the two ways, and gives "" if they agree."""
+        if self.is_on and case not in self.checked:
+            self.judge(unhooked(find_fault), [case])
+        return self.is_on
+
+    def judge(self, fault: str, cases: Iterable[Hashable] = (), advice: str = "Please report this.") -> None:
+        """Takes the result of a comparison of these cases."""
+        if len(self.checked) > _MOST_REMEMBERED:
+            self.checked.clear()
+        self.checked.update(cases)
+        if fault and self.is_on:
+            self.is_on = False
+            (warn if get_worker_info() is None else _unsaid.append)(f"{fault}, so {self._instead}. {advice}")
+
+
+def hand_over_warnings(stats: BatchStats) -> None:
+    """A worker's go to the main process with a batch, or each worker of each epoch would repeat them."""
+    while _unsaid:
+        stats.warnings.append(_unsaid.pop(0))

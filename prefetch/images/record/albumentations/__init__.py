@@ -1,0 +1,1 @@
+"""Records albumentations' Compose."""

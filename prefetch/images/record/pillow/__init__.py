@@ -1,0 +1,1 @@
+"""Records Pillow's calls, on PIL images that have no pixels yet."""

@@ -1,0 +1,179 @@
+"""Records the methods of Pillow's images, in which torchvision's functionals and most other code end."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from PIL import Image, ImageFile
+
+from ...._patching import Handler, Original
+from ..._private import can_defer_pillow
+from ...model.recorded import PIL, Call, Lowering, RecordedImage, Unsupported
+from ...model.unhooked import Unhooked, unhooked
+from ...ops import box_blur, colour, convert, geometry, warp
+from ...run.large_images import is_oversized
+from ...sources.memory import InMemory, snapshot
+from ..recorder import Recorder, frozen
+from .lazy_images import ImageRecording, PixelAccess, image_recording, lazy_image_for, make_real, may_be_transparent
+
+
+def live_image_recording(recorder: Recorder, image: Any) -> ImageRecording | None:
+    """The recording of an image that is lazy and should stay so. An opened file is loaded, as any operation would."""
+    recording = image_recording(image)
+    if recording is None:
+        if not isinstance(image, ImageFile.ImageFile) or not image.tile:
+            return None
+        image.load()
+        recording = image_recording(image)
+    if type(recording) is not ImageRecording:
+        return None
+    if recorder.is_kept(recording):
+        make_real(image)
+        return None
+    return recording
+
+
+def can_start_image(image: Any) -> bool:
+    return isinstance(image, Image.Image) and image.mode in ("RGB", "L") and min(image.size) > 0
+
+
+def start_image(recorder: Recorder, image: Any) -> ImageRecording | None:
+    """What to record the next operation on: the lazy image's recording, or a new one for a copy of the real image."""
+    if not recorder.records:
+        return None
+    recording = live_image_recording(recorder, image)
+    if recording is not None or not can_start_image(image) or not can_defer_pillow():
+        return recording
+    if not recorder.is_worth_starting(image.width * image.height):
+        return None
+    with Unhooked():
+        return ImageRecording(RecordedImage.of(snapshot(image), PIL), recorder.notes.take_unplaced())
+
+
+def extended(recorder: Recorder, recording: ImageRecording, lowering: Lowering, call: Call) -> ImageRecording | None:
+    """The recording of the call's result, or None if the call has to be made for real."""
+    operation = call.function.__name__
+    try:
+        recorded = recorder.lowered(recording.recorded, lowering, call)
+    except Unsupported as error:
+        recorder.notes.refuse(recording.names, operation, error)
+        return None
+    return ImageRecording(recorded, recorder.notes.named(recording.names, operation))
+
+
+def recording_by(lowering: Lowering, *, keeps_info: bool = True) -> Handler:
+    """The handler of a function that makes a new PIL image from its first argument."""
+
+    def handler(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recording = start_image(recorder, image)
+        if recording is None:
+            return original(image, *args, **kwargs)
+        result = extended(recorder, recording, lowering, Call(original, frozen(args), kwargs and frozen(kwargs)))
+        if result is None:
+            return unhooked(original, image, *args, **kwargs)
+        return lazy_image_for(result, image if keeps_info else None)
+
+    return handler
+
+
+def _starting_after(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For an operation that is quicker than a copy of its real input. Nobody else has its result."""
+    result = unhooked(original, image, *args, **kwargs)
+    if (
+        not can_start_image(result)
+        or not can_defer_pillow()
+        or not recorder.is_worth_starting(result.width * result.height)
+    ):
+        return result
+    names = recorder.notes.named(recorder.notes.take_unplaced(), original.__name__)
+    return lazy_image_for(ImageRecording(RecordedImage.of(InMemory(result), PIL), names), result)
+
+
+_record_crop, _record_resize = recording_by(geometry.pillow_crop), recording_by(geometry.pillow_resize)
+
+
+def crop(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_real = recorder.records and live_image_recording(recorder, image) is None
+    return (_starting_after if is_real else _record_crop)(recorder, original, image, *args, **kwargs)
+
+
+def resize(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_shrunk = (
+        args and isinstance(args[0], (tuple, list)) and is_oversized(image.width * image.height, math.prod(args[0]))
+    )
+    if is_shrunk and recorder.records and live_image_recording(recorder, image) is None:
+        return _starting_after(recorder, original, image, *args, **kwargs)
+    return _record_resize(recorder, original, image, *args, **kwargs)
+
+
+transpose = recording_by(geometry.transpose)
+_record_transform = recording_by(warp.pillow_transform)
+_record_filter, _record_point = recording_by(box_blur.pillow_filter), recording_by(convert.point)
+
+
+def transform(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unlike the other methods, Pillow's copies the metadata before it loads a file, which may add to them."""
+    if getattr(image, "fp", None) is not None and image.format != "JPEG":
+        return original(image, *args, **kwargs)
+    return _record_transform(recorder, original, image, *args, **kwargs)
+
+
+def filter_image(recorder: Recorder, original: Original, image: Any, /, filter: Any) -> Any:
+    if type(filter).__module__ != "PIL.ImageFilter":
+        return original(image, filter)
+    return _record_filter(recorder, original, image, _copy_of(filter))
+
+
+def _copy_of(settings: Any) -> Any:
+    copy = object.__new__(type(settings))
+    copy.__dict__ = frozen(vars(settings))
+    return copy
+
+
+def point(recorder: Recorder, original: Original, image: Any, /, lut: Any, mode: str | None = None) -> Any:
+    if mode is not None or not can_start_image(image) or isinstance(lut, Image.ImagePointHandler):
+        return original(image, lut, mode)
+    table = [lut(level) for level in range(256)] * len(image.mode) if callable(lut) else lut
+    return _record_point(recorder, original, image, table)
+
+
+def _for_a_copy(recorder: Recorder, image: Any) -> ImageRecording | None:
+    """Outside a Compose, a real image that is copied or converted is seldom on its way to a tensor."""
+    return (
+        start_image(recorder, image)
+        if recorder.notes.step is not None and recorder.records
+        else live_image_recording(recorder, image)
+    )
+
+
+def copy_image(recorder: Recorder, original: Original, image: Any) -> Any:
+    recording = _for_a_copy(recorder, image)
+    return (
+        original(image)
+        if recording is None
+        else lazy_image_for(ImageRecording(recording.recorded, recording.names), image)
+    )
+
+
+def _to_mode(recorded: RecordedImage, mode: str) -> RecordedImage:
+    return colour.grayscale(recorded, len(mode))
+
+
+def convert_image(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = args[0] if args else kwargs.get("mode")
+    recording = _for_a_copy(recorder, image) if len(args) + len(kwargs) == 1 and mode in ("RGB", "L") else None
+    if recording is None or (mode != image.mode and (not recorder.records or may_be_transparent(image))):
+        return original(image, *args, **kwargs)
+    recorded, names = recording.recorded, recording.names
+    if mode != image.mode:
+        result = extended(recorder, recording, _to_mode, Call(original, (mode,), {}))
+        if result is None:
+            return unhooked(original, image, mode)
+        # Making RGB of a grey file is part of opening it, and has no name in plan().
+        recorded, names = result.recorded, result.names if mode == "L" or recorded.calls else names
+    return lazy_image_for(ImageRecording(recorded, names), image)
+
+
+def load(recorder: Recorder, original: Original, image: Any) -> Any:
+    return original(image) if image_recording(image) is None else PixelAccess(image)

@@ -1,0 +1,1 @@
+"""Records torch's calls, on tensors that have no values yet."""

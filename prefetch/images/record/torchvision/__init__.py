@@ -1,0 +1,1 @@
+"""Records torchvision's functionals and decoders, and takes shortcuts through its usual recipes."""

@@ -1,0 +1,37 @@
+"""`max_side`: the one setting that changes pixels."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+
+from ...model.source import to_pil
+
+
+def size_within(width: int, height: int, max_side: int | None) -> tuple[int, int]:
+    longer = max(width, height)
+    if max_side is None or longer <= max_side:
+        return width, height
+    return max(1, round(width * max_side / longer)), max(1, round(height * max_side / longer))
+
+
+def shrunk(image: Image.Image, max_side: int | None, *, is_photo: bool) -> Image.Image:
+    """What may be a mask is sampled and not filtered, so that it gains no value that it did not have."""
+    size = size_within(*image.size, max_side)
+    if size == image.size:
+        return image
+    is_photo = is_photo or (image.mode in ("RGB", "RGBA") and image.getcolors(256) is None)
+    return image.resize(size, Image.Resampling.BICUBIC if is_photo else Image.Resampling.NEAREST)
+
+
+def shrunk_array(pixels: np.ndarray, max_side: int | None, *, is_photo: bool) -> np.ndarray:
+    """For height x width x channels of any dtype."""
+    height, width, channels = pixels.shape
+    new_width, new_height = size_within(width, height, max_side)
+    if (new_width, new_height) == (width, height):
+        return pixels
+    if pixels.dtype == np.uint8 and channels in (1, 3):
+        return np.atleast_3d(np.array(shrunk(to_pil(pixels), max_side, is_photo=is_photo)))
+    rows = ((np.arange(new_height) + 0.5) * height / new_height).astype(int)
+    columns = ((np.arange(new_width) + 0.5) * width / new_width).astype(int)
+    return pixels[rows[:, None], columns]

@@ -1,0 +1,139 @@
+"""One loader's way from an image file to a source of its pixels, which is decoded only when they are needed.
+
+The file's bytes are read when the stock code would read them, so it may be closed or deleted afterwards. Any file
+whose decoding could fail is left to the library, so that errors are raised where they always were.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from PIL import Image, ImageFile, JpegImagePlugin
+
+from ...monitor.stats import BatchStats
+from .._private import can_defer_pillow
+from ..model.source import ImageSource
+from ..model.unhooked import Unhooked
+from .cache.reader import CacheReader
+from .decoding import Decoding
+from .jpeg import Jpeg, has_window_decoder, is_surely_upright
+
+# Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
+# format, and for one whose decoding could fail.
+Opener = Callable[[bytes, bool, Decoding], ImageSource | None]
+
+# A larger file is left to Pillow, which can refuse it by its header without reading it all.
+_READ_AT_ONCE = 64 << 20
+
+
+def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
+    """By Pillow's class for the format, whose load() must do nothing but decode."""
+    openers: dict[type[ImageFile.ImageFile], Opener] = {}
+    if on_gpu:
+        from .gpu_jpeg.source import GpuJpeg  # Only here, since it needs an optional extension.
+
+        openers[JpegImagePlugin.JpegImageFile] = GpuJpeg.of
+    elif has_window_decoder():
+        openers[JpegImagePlugin.JpegImageFile] = Jpeg.of
+    return openers
+
+
+class Files:
+    def __init__(self, *, lazy: bool, on_gpu: bool, cache: CacheReader | None) -> None:
+        self.cache = cache
+        self.is_lazy = self._may_be_lazy = lazy and can_defer_pillow()
+        self._openers = _openers(on_gpu)
+        self._decoding = Decoding()
+        self._failure: tuple[Exception, str] | None = None
+
+    def start_batch(self, stats: BatchStats, *, is_paused: bool) -> None:
+        self.is_lazy = self._may_be_lazy and not is_paused
+        self._decoding.start_batch(stats)
+        if self.cache is not None:
+            self.cache.start_batch(stats)
+
+    def end_sample(self) -> None:
+        self._decoding.end_sample()
+
+    def end_batch(self) -> None:
+        self._decoding.end_batch()
+
+    def as_rgb(self, path: Any) -> ImageSource | Image.Image:
+        """For torchvision's pil_loader. It raises what that would raise."""
+        if self.cache is not None and (cached := self.cache.as_rgb(path)) is not None:
+            return cached
+        stats, started = self._decoding.stats, time.perf_counter()
+        try:
+            with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size > _READ_AT_ONCE:
+                    return self._by_pillow(io.BufferedReader(file))
+                data = file.readall()
+            stats.read += time.perf_counter() - started
+            for opener in self._openers.values() if self.is_lazy else ():
+                source = opener(data, True, self._decoding)
+                if source is not None and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf):
+                    return source
+            return self._by_pillow(_Named(data, path))
+        except Exception as error:
+            # It goes on as it is, for the dataset's own `except`. The reader renames what gets out.
+            self._failure = (error, os.fsdecode(path))
+            raise
+
+    def _by_pillow(self, file: BinaryIO) -> Image.Image:
+        started = time.perf_counter()
+        with Unhooked():
+            image = Image.open(file).convert("RGB")
+        self._decoding.stats.add_decoding("pillow", started)
+        return image
+
+    def path_of(self, error: BaseException) -> str | None:
+        failure, self._failure = self._failure, None
+        return failure[1] if failure is not None and failure[0] is error else None
+
+    def of_opened(self, image: ImageFile.ImageFile) -> ImageSource | None:
+        """For what Image.open gave, in place of loading it."""
+        if self.cache is not None and (cached := self.cache.of_file(image)) is not None:
+            return cached
+        opener = self._openers.get(type(image))
+        # After draft(), Pillow decodes at another scale or in another mode.
+        if opener is None or not self.is_lazy or image.decoderconfig or image.mode not in ("RGB", "L"):
+            return None
+        started = time.perf_counter()
+        data = _contents(image.fp)
+        self._decoding.stats.read += time.perf_counter() - started
+        source = None if data is None else opener(data, image.mode == "RGB", self._decoding)
+        return source if source is not None and (source.width, source.height) == image.size else None
+
+    def of_jpeg(self, data: bytes, *, as_rgb: bool, turns: bool) -> ImageSource | None:
+        """For torchvision's decoders. With `turns`, they would apply the EXIF orientation."""
+        source = self._openers[JpegImagePlugin.JpegImageFile](data, as_rgb, self._decoding)
+        if source is None or (turns and not is_surely_upright(data)):
+            return None
+        return (self.cache and self.cache.of_jpeg(data, source.channels)) or source
+
+
+class _Named(io.BytesIO):
+    """Pillow's "cannot identify image file" shows the file's repr."""
+
+    def __init__(self, data: bytes, path: Any) -> None:
+        super().__init__(data)
+        self._path = path
+
+    def __repr__(self) -> str:
+        return repr(os.fsdecode(self._path))
+
+
+def _contents(file: Any) -> bytes | None:
+    if type(file) is io.BytesIO:
+        return file.getvalue()
+    if not isinstance(file, io.IOBase) or not file.seekable():
+        return None
+    if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and file.seek(0, 2) > _READ_AT_ONCE:
+        return None
+    file.seek(0)
+    return file.read(-1 if isinstance(file, io.BufferedReader) else _READ_AT_ONCE)  # type: ignore[call-arg]
