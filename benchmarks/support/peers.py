@@ -28,7 +28,8 @@ Contenders = dict[str, Callable[[int], Batches]]  # By name, from a number of wo
 
 MODULES = {"DALI": "nvidia.dali", "FFCV": "ffcv", "SPDL": "spdl.io", "timm": "timm", "turboloader": "turboloader"}
 _IS_REAL_GPU = HAS_GPU and not IS_SIMULATED  # A peer's own C++ cannot use the simulated one.
-EPOCH = 20 * BATCH  # Images, for the peers that are given all of their files at the start.
+# Images, for the peers that are given all of their files at the start. Two or three workers share 12 batches evenly.
+EPOCH = (20 if HAS_GPU else 12) * BATCH
 _scratch = tempfile.TemporaryDirectory()
 
 
