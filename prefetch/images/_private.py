@@ -10,6 +10,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from PIL import Image
 
 from .._errors import warn
@@ -56,6 +57,12 @@ def image_without_pixels(mode: str, size: tuple[int, int]) -> Image.Image:
     image = Image.Image.__new__(Image.Image)
     image.__dict__.update(_BLANK, _mode=mode, _size=size)
     return image
+
+
+def log_ratio_of(crop: Any) -> tuple[float, ...]:
+    """Version 2's RandomResizedCrop works it out once, and so overlooks a later change to its `ratio`."""
+    kept = getattr(crop, "_log_ratio", None)
+    return tuple((torch.tensor(crop.ratio, device="cpu").log() if kept is None else kept).tolist())
 
 
 def albumentations_method(transform: Any, target: str) -> str:

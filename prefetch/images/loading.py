@@ -13,6 +13,7 @@ from .record.pauses import Pauses
 from .record.recorder import Recorder, Settings, Stack, active
 from .record.torchvision.datasets import KnownDataset, is_known
 from .record.torchvision.whole_batches import WholeBatches
+from .run.device import DIFFERS
 from .setup import ImageSetup
 from .sources.cache.reader import CacheReader
 from .sources.files import Files
@@ -52,7 +53,10 @@ class ImageLoading:
     @contextlib.contextmanager
     def recording(self, stats: BatchStats, stack: Stack) -> Iterator[None]:
         """The hooks are in place, for this thread, while one batch is read and collated."""
-        is_paused = self._pauses.is_due(self._recorder.stats) or not self._setup.backend.is_on
+        if not self._setup.backend.is_on:
+            self._recorder.stop(DIFFERS)
+            stats.kept_exact = True
+        is_paused = self._pauses.is_due(self._recorder.stats)
         watching = hooks.WATCHING if self._pauses.has_seen_images or not is_paused else _NO_HOOKS
         recording = hooks.RECORDING if self._setup.records and not is_paused else _NO_HOOKS
         self._recorder.start_batch(stats, stack, is_paused=is_paused)

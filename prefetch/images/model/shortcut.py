@@ -6,7 +6,9 @@ outcome: one warning, and the ordinary way from then on, beginning with the batc
 
 from __future__ import annotations
 
+import multiprocessing
 from collections.abc import Callable, Hashable, Iterable
+from types import SimpleNamespace
 
 from torch.utils.data import get_worker_info
 
@@ -20,11 +22,18 @@ _unsaid: list[str] = []
 
 
 class Shortcut:
-    def __init__(self, instead: str) -> None:
-        """`instead` describes the ordinary way. It completes "<the fault>, so ..."."""
-        self.is_on = True
+    def __init__(self, instead: str, *, is_shared: bool = False) -> None:
+        """`instead` describes the ordinary way. It completes "<the fault>, so ...".
+
+        If it `is_shared`, a fault that one worker finds turns it off in all processes.
+        """
         self.checked: set[Hashable] = set()  # The cases that have been compared.
         self._instead = instead
+        self._has_failed = multiprocessing.RawValue("b") if is_shared else SimpleNamespace(value=False)
+
+    @property
+    def is_on(self) -> bool:
+        return not self._has_failed.value
 
     def allows(self, case: Hashable, find_fault: Callable[[], str]) -> bool:
         """Whether to take it. For a new case, `find_fault` compares the two ways, and gives "" if they agree."""
@@ -38,7 +47,7 @@ class Shortcut:
             self.checked.clear()
         self.checked.update(cases)
         if fault and self.is_on:
-            self.is_on = False
+            self._has_failed.value = True
             (warn if get_worker_info() is None else _unsaid.append)(f"{fault}, so {self._instead}. {advice}")
 
 

@@ -57,7 +57,9 @@ def scratch_image(memory: Memory, in_floats: bool, offset: int, height: int, wid
 
 
 class PixelOp(Op):
-    """Reads one scratch image and writes another, a tile to a program. It may overwrite the one that it reads.
+    """Reads one scratch image and writes another, a tile to a program. The two never overlap.
+
+    It may also write to the one that it reads, which nothing needs afterwards.
 
     `reference(image, height, width, *parameters)` takes and returns uint8 tensors of height x width x 3. A step's
     data, if any, comes as the keyword `data`, in bytes. An op that `takes_floats` may also be given float32 levels,

@@ -82,6 +82,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, files: Files) -> None:
         self.settings, self.files = settings, files
+        self._is_stopped = False
         self._sample = _SampleState([], {})
         self.start_batch(BatchStats(), lambda tensors: None, is_paused=True)
 
@@ -89,13 +90,18 @@ class Recorder:
         self.batch = BatchState(stack, is_paused, {})
         self.stats, self.notes = stats, Notes(stats, warns=not self.settings.exact)
         self.records = not self.settings.why_off and not is_paused
-        self.files.start_batch(stats, is_paused=is_paused)
+        self.files.start_batch(stats, is_paused=is_paused or self._is_stopped)
+
+    def stop(self, reason: str) -> None:
+        """From the next batch on, record nothing, as with offload=False."""
+        self.settings, self._is_stopped = self.settings._replace(why_off=reason), True
 
     @contextlib.contextmanager
     def always(self) -> Iterator[None]:
         """Record, even if the dataset's own transforms are to stay on the CPU."""
         before = self.settings, self.records
-        self.settings, self.records = self.settings._replace(why_off="", must_save_cpu=False), not self.batch.is_paused
+        if not self._is_stopped:
+            self.settings, self.records = self.settings._replace(why_off="", must_save_cpu=False), True
         try:
             yield
         finally:

@@ -11,12 +11,12 @@ from .plan import Plan
 from .program import ImageWork, compile_program
 from .samples import SamplePicker
 
-_DIFFERS = "this version of a library does a step in a way that we do not know"
+DIFFERS = "this version of a library does a step in a way that we do not know"
 
 
 class DeviceBackend:
     def __init__(self, kernels: Shortcut) -> None:
-        self._steps = Shortcut("the libraries' own code makes the images, on the CPU")
+        self._steps = Shortcut("the libraries' own code makes the images, on the CPU", is_shared=True)
         self._picker = SamplePicker(self._steps, kernels)
 
     @property
@@ -24,17 +24,19 @@ class DeviceBackend:
         return self._steps.is_on
 
     def needs_no_calls(self, image: RecordedImage) -> bool:
-        return True
+        return self._picker.has_right_steps(image)
 
     def fill(self, plan: Plan, slot: Slot, stats: BatchStats) -> Filled:
         payload = Payload(slot, stats)
         examples = [_recorded_singly(tensor) for _, tensor in plan]
-        samples = self._picker.samples(examples, payload) if self.is_on else []
+        samples = self._picker.samples(examples, payload)
+        # A WholeBatch has no calls, and its steps have passed here, whatever another worker has found since.
+        moves = self.is_on or any(isinstance(tensor.rows, WholeBatch) for _, tensor in plan)
         paths = [names for tensor in examples for names in (*(image.names for image in tensor.images), tensor.names)]
         for names in dict.fromkeys(paths):
             for name in names:
-                stats.place(name, *((DEVICE,) if self.is_on else (CPU, _DIFFERS)))
-        if not self.is_on:
+                stats.place(name, *((DEVICE,) if moves else (CPU, DIFFERS)))
+        if not moves:
             stats.kept_exact = True
             return [tensor.replay() for _, tensor in plan], None
         program = compile_program(plan, payload)

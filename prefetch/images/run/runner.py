@@ -86,5 +86,6 @@ class ImageRunner:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                self._kernels.judge(f"Triton cannot run here ({type(error).__name__}: {error})", advice=_NEEDS)
+                fault = f"Triton cannot run here ({type(error).__name__} in the {launch.op} kernel: {error})"
+                self._kernels.judge(fault, advice=_NEEDS)
         return by_reference(launch, memory, target)

@@ -19,6 +19,7 @@ from ..model.launch import Launch, Memory, Target
 from ..model.payload import Payload
 from ..model.recorded import RecordedImage, RecordedTensor, Row, Step
 from ..model.shortcut import Shortcut
+from ..model.unhooked import Unhooked
 from ..ops import OPS
 from ..sources.memory import KnownWindow
 from .execute import by_kernel, by_reference, execute, run_now
@@ -67,13 +68,28 @@ class SamplePicker:
         self._steps, self._kernels = steps, kernels
         self._batches = 0
 
+    def _new(self, images: Sequence[RecordedImage]) -> set[Case]:
+        return _cases_of(images) - self._steps.checked - self._kernels.checked
+
+    def has_right_steps(self, image: RecordedImage) -> bool:
+        """For an image that stands for others which could not be made the stock way later."""
+        if self._new([image]):
+            with contextlib.suppress(OSError), Unhooked():
+                self._steps.judge(_fault_of_steps(image, stock_pixels(image), image.names), (), ADVICE)
+        return self._steps.is_on
+
     def samples(self, tensors: Sequence[RecordedTensor], payload: Payload) -> list[Sample]:
         """A few images without outliers, that have all that is new. Most batches have nothing new, and give none."""
+        decoders = set(payload.stats.decoders)
+        samples = self._picked(tensors, payload)
+        payload.stats.decoders = decoders  # plan() is about the batch, and not about its check.
+        self._batches += 1
         if self._batches in _BATCHES_THAT_SEND_AGAIN:
             self._steps.checked.clear()
-        self._batches += 1
-        new = _cases_of([row for tensor in tensors for row in filter(_is_comparable, tensor.rows)])
-        new -= self._steps.checked | self._kernels.checked
+        return samples
+
+    def _picked(self, tensors: Sequence[RecordedTensor], payload: Payload) -> list[Sample]:
+        new = self._new([row for tensor in tensors for row in filter(_is_comparable, tensor.rows)])
         if not new:
             return []
         candidates = [
@@ -89,20 +105,23 @@ class SamplePicker:
             number, at, image, cases = candidates.pop(best)
             with contextlib.suppress(OSError):  # The file of an image that is cached on the device may be gone.
                 stock, names = stock_pixels(image), (*image.names, *tensors[number].names)
-                transforms = ", ".join(dict.fromkeys(filter(None, names))) or "the recorded steps"
-                self._steps.judge(_fault_of_steps(image, stock, transforms), cases, ADVICE)
+                self._steps.judge(_fault_of_steps(image, stock, names), cases, ADVICE)
                 offset = payload.put(stock.view(-1).view(torch.uint8).numpy())
-                described = tolerance_of(image), transforms, frozenset(cases)
+                described = tolerance_of(image), _listed(names), frozenset(cases)
                 samples.append(Sample(number, at, tuple(stock.shape), stock.dtype, offset, *described))
                 new -= cases
         return samples
 
 
-def _fault_of_steps(image: RecordedImage, stock: torch.Tensor, transforms: str) -> str:
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, names))) or "the recorded calls"
+
+
+def _fault_of_steps(image: RecordedImage, stock: torch.Tensor, names: Sequence[str]) -> str:
     if not _excess_on_cpu(image, stock):
         return ""
     return (
-        f"our steps for {transforms} differ from the stock result, since this version of its library does "
+        f"our steps for {_listed(names)} differ from the stock result, since this version of its library does "
         f"{_first_wrong_call(image)} in a way that we do not know"
     )
 

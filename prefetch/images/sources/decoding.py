@@ -33,6 +33,7 @@ class Decoding:
         if not self._is_reading:
             return None
         self._reads_again |= source in self._read
-        if self._read.setdefault(source, None) is None and self._reads_again:
-            self._read[source] = decode()
-        return self._read[source]
+        whole = self._read.setdefault(source, None)
+        if whole is None and self._reads_again:
+            whole = self._read[source] = decode()
+        return whole

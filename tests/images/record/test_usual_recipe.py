@@ -105,6 +105,14 @@ def test_a_change_in_the_middle_of_a_batch_shows_at_once(paths, taken, change):
     assert taken
 
 
+@pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
+def test_a_ratio_that_is_changed_later_counts_as_it_does_for_the_transform(paths, taken, version):
+    recipe = standard(version)
+    recipe.transforms[0].ratio = (0.5, 2.0)
+    check(Photos(paths, recipe))
+    assert taken
+
+
 def test_hooks_and_patched_methods_run_for_every_sample(paths, taken, monkeypatch):
     recipe, calls = standard(), []
     hook = recipe.transforms[0].register_forward_hook(lambda *_: calls.append(1))

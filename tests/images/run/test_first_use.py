@@ -1,15 +1,20 @@
 """On a GPU, the first image with each kind of call and op is also made the stock way."""
 
+import numpy as np
 import pytest
 import torch
-from helpers import MEAN, STD, Pictures, assert_matches_unwrapped
-from torch.utils.data import DataLoader, default_collate
+from helpers import MEAN, STD, Pictures, assert_matches_unwrapped, assert_same, epochs_of, picture
+from PIL import Image
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torchvision.datasets import CIFAR10, ImageFolder
 from torchvision.transforms import v2
 
-from prefetch import CudaPrefetcher
+from prefetch import Cache, CudaPrefetcher
+from prefetch.images import ImageRunner
 from prefetch.images.ops import OPS
 from prefetch.images.record.torchvision.lowerings import LOWERINGS
 from prefetch.images.run.samples import KernelCheck
+from prefetch.images.sources.jpeg import has_window_decoder
 
 pytestmark = pytest.mark.cuda
 
@@ -88,6 +93,66 @@ def test_a_library_that_has_changed_is_named_once_and_does_the_work(monkeypatch,
         plan = assert_matches_unwrapped(lambda: loader(*steps, num_workers=workers), "cuda", epochs=2, **options)
     assert sum("on the CPU" in str(warning.message) for warning in caught) == 1
     assert not plan.offloaded
+
+
+@pytest.fixture
+def wrong_flips(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, "horizontal_flip", LOWERINGS["vflip"])
+
+
+@pytest.mark.usefixtures("wrong_flips")
+def test_max_side_still_holds_once_the_library_does_the_work(folder):
+    def epochs(device, **options):
+        stock = DataLoader(
+            ImageFolder(folder, v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(1)]), loader=opened),
+            4,
+            collate_fn=list,
+        )
+        with CudaPrefetcher(stock, device, cache=Cache("host", max_side=32), **options) as prefetcher:
+            return epochs_of(prefetcher, 2)
+
+    def opened(path):
+        return Image.open(path).convert("RGB")
+
+    with pytest.warns(UserWarning, match="max_side|horizontal_flip") as caught:
+        assert_same(epochs("cuda"), epochs("cpu", offload=False))
+    assert any("horizontal_flip" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.usefixtures("wrong_flips")
+def test_a_batch_that_would_be_drawn_at_once_is_checked_first():
+    dataset = CIFAR10.__new__(CIFAR10)
+    dataset.data, dataset.targets = np.stack([picture(32, 32, seed) for seed in range(40)]), list(range(40))
+    dataset.transform, dataset.target_transform = v2.Compose([v2.ToImage(), v2.RandomHorizontalFlip(1)]), None
+    with pytest.warns(UserWarning, match="does horizontal_flip"):
+        assert_matches_unwrapped(lambda: DataLoader(dataset, 20), "cuda", epochs=2, cache="host")
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_fault_that_one_worker_finds_stops_them_all(monkeypatch, persistent):
+    right, wrong = LOWERINGS["horizontal_flip"], LOWERINGS["vflip"]
+    monkeypatch.setitem(LOWERINGS, "horizontal_flip", lambda image: (wrong if get_worker_info().id else right)(image))
+    stock = loader(v2.ToImage(), v2.RandomHorizontalFlip(1), num_workers=2, persistent_workers=persistent)
+    runs, run = [], ImageRunner.run
+    monkeypatch.setattr(ImageRunner, "run", lambda *args: runs.append(1) or run(*args))
+    with CudaPrefetcher(stock, "cuda") as prefetcher:
+        with pytest.warns(UserWarning, match="does horizontal_flip"):
+            list(prefetcher)
+        runs.clear()
+        assert len(list(prefetcher)) == 4
+    assert not runs
+
+
+def test_spawned_workers_are_checked_too(verdicts):
+    assert_matches_unwrapped(lambda: loader(num_workers=1, multiprocessing_context="spawn"), "cuda")
+    assert verdicts == [""]
+
+
+@pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
+@pytest.mark.parametrize("decode", ["cpu", "gpu"])
+def test_the_plan_leaves_out_what_the_check_decodes(folder, decode):
+    dataset = ImageFolder(folder, v2.Compose([v2.RandomResizedCrop(16), v2.ToImage()]))
+    assert "other files" not in str(assert_matches_unwrapped(lambda: DataLoader(dataset, 8), "cuda", decode=decode))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.float16, "memory_format": torch.channels_last}])

@@ -17,6 +17,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from ..._private import log_ratio_of
 from ...model.view import COPY, Axis, View
 from ...ops.geometry import pillow_goes_down_first
 
@@ -40,7 +41,7 @@ class _Numbers:
 
     def __init__(self, crop: Any) -> None:
         self.scale, self.ratio = tuple(crop.scale), tuple(crop.ratio)
-        self._log_ratio = torch.tensor(self.ratio, device="cpu").log().tolist()
+        self._log_ratio = log_ratio_of(crop)
 
     def attempt(self) -> tuple[float, float]:
         """A share of the area, and an aspect ratio."""
