@@ -434,7 +434,10 @@ def loader_of(program, root, witness=True, with_info=True, **settings):
 
 def copied(value):
     if isinstance(value, torch.Tensor):
-        return value.clone().nan_to_num_(0.5) if value.is_floating_point() else value.clone()
+        clone = value.clone()
+        if clone.is_floating_point():
+            clone.nan_to_num_(0.5)  # Its result would be a plain tensor, whatever the class.
+        return clone
     return type(value)(map(copied, value)) if isinstance(value, (list, tuple)) else value
 
 
