@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 # Tests run side by side, and torch's threads would spin while they wait for a core.
@@ -6,17 +7,19 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import simulated_gpu
 import torch
-from helpers import write_folder
+from helpers import failed_checks, write_folder
 
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     simulated_gpu.prepare()
+# The tests' datasets are closures, which Python 3.14's default could not send.
+multiprocessing.set_start_method("fork", force=True)
 HAS_GPU = torch.cuda.is_available()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu(reason): needs what the simulated GPU lacks, and is skipped there")
-    # The ordinary way gives the same pixels, so a test would pass even if every kernel raised or were wrong.
-    config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*(Triton cannot run|lease report this)")
+    config.addinivalue_line("markers", "fails_a_check: makes a shortcut's check on first use fail, on purpose")
+    config.addinivalue_line("filterwarnings", "error:cuda-prefetch.*Triton cannot run")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +38,14 @@ def _simulate_for_cuda_tests(request):
         return
     with simulated_gpu.running():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_check_fails(request):
+    """The ordinary way gives the same pixels, so a test that ignores warnings would pass even with wrong kernels."""
+    with failed_checks() as found:
+        yield
+    assert bool(found.value) == bool(request.node.get_closest_marker("fails_a_check")), found.value.decode()
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ BUGS = {
         "ops/op.py",
         "-(-table[:, self.sides].prod(1).astype(np.int64) //",
         "-((1 - table[:, self.sides].prod(1).astype(np.int64).clip(2)) //",
-        "thresholds",
+        "kernels",
     ),
     "floats are rounded to 16ths of a level": Bug(
         "ops/kernels/common.py",

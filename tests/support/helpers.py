@@ -1,11 +1,16 @@
 """Images, datasets and the oracle that the tests share: the unwrapped loader."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import math
+import multiprocessing
 import random
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,9 +18,13 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from prefetch import CudaPrefetcher
+from prefetch.images.model.shortcut import Shortcut
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
+
+TRITON = tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) if find_spec("triton") else ()
+DECODES_ON_GPU = TRITON >= (3, 3)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -72,6 +81,23 @@ class Stream(IterableDataset):
         worker = get_worker_info().id if get_worker_info() else 0
         for number in range(7 + 3 * worker):
             yield 100 * worker + number, torch.rand(2), random.random(), np.random.rand(1)
+
+
+_FAULT = multiprocessing.get_context("spawn").RawArray("c", 400)
+
+
+@contextlib.contextmanager
+def failed_checks():
+    """Gives what the last failed check on first use said, in this process or in a forked worker, as its `value`."""
+    judge, _FAULT.value = Shortcut.judge, b""
+
+    def noting(shortcut, fault, *args, **kwargs):
+        if fault:
+            _FAULT.value = fault.encode()[:399]
+        return judge(shortcut, fault, *args, **kwargs)
+
+    with mock.patch.object(Shortcut, "judge", noting):
+        yield _FAULT
 
 
 def seed_all(seed=0):

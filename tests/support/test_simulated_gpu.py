@@ -222,6 +222,7 @@ def test_floats_are_narrowed_as_torch_narrows_them(gpu, dtype):
     assert torch.equal(got.cpu().view(torch.int16), values.to(dtype).view(torch.int16))
 
 
+@pytest.mark.fails_a_check
 def test_a_fall_back_from_triton_fails_the_test(gpu, monkeypatch):
     monkeypatch.setattr("simulated_gpu.kernels.run", lambda name, *_: name.endswith("probe") or 1 / 0)
     recipe = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])

@@ -9,9 +9,10 @@ import torch
 from helpers import Pictures, assert_matches_unwrapped, both_ways, picture
 from torch.utils.data import DataLoader
 from torchvision import transforms
+from torchvision.transforms import functional as F
 
 from prefetch import _core
-from prefetch.images.model.recorded import TENSOR
+from prefetch.images.model.recorded import PIL, TENSOR
 from prefetch.images.ops import geometry
 from prefetch.images.run.execute import by_kernel, run_now
 
@@ -51,6 +52,20 @@ def test_the_permutation_kernel_gives_the_hosts_order(size):
     assert got.tolist() == want.tolist()
 
 
+@needs_triton
+@pytest.mark.cuda
+def test_each_pixel_counts_once_at_the_edges_of_the_kernels_blocks():
+    images = {}
+    # A block has 512 pixels, or 4,096 in the ops that measure an image.
+    for height, width in [(1, 2), (7, 73), (19, 27), (63, 65), (64, 64), (17, 241), (65, 64), (3, 2731)]:
+        source = picture(height, width).point(lambda level: 60 + level // 2)
+        source.putpixel((width - 1, height - 1), (0, 255, 9))
+        for function, *args in [(F.autocontrast,), (F.equalize,), (F.adjust_contrast, 0.3), (F.adjust_hue, 0.1)]:
+            image = op_programs.RecordedImage.of(op_programs.snapshot(source), PIL)
+            images[len(images)] = image.lowered(*op_programs.library(function, *args))
+    assert not op_programs.faults(images, through_kernels=True)
+
+
 MIXED_SIZES = {
     "jitter first": [transforms.ColorJitter(0.4), transforms.RandomCrop(64), transforms.ToTensor()],
     "rotation first": [transforms.RandomRotation(15), transforms.CenterCrop(64), transforms.ToTensor()],
@@ -71,6 +86,7 @@ def test_a_large_image_costs_the_small_ones_beside_it_nothing(gpu, recipe):
 
 
 @pytest.mark.cuda
+@pytest.mark.fails_a_check
 def test_the_references_take_over_where_a_kernel_cannot_compile(monkeypatch):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler")

@@ -126,6 +126,7 @@ def test_hooks_and_patched_methods_run_for_every_sample(paths, taken, monkeypatc
     assert not taken
 
 
+@pytest.mark.fails_a_check
 def test_draws_that_differ_from_the_transforms_are_not_used(paths, taken, monkeypatch):
     monkeypatch.setattr(draws.Live, "coin", lambda numbers: 0.0)
     with pytest.warns(UserWarning, match="crops and flips differ") as caught:

@@ -52,6 +52,7 @@ def verdicts(monkeypatch):
 
 @pytest.mark.parametrize("settings", [{}, {"num_workers": 2}, {"num_workers": 1, "collate_fn": mixed_up}])
 @pytest.mark.parametrize("options", [{"depth": 3}, {"cache": "device"}])
+@pytest.mark.fails_a_check
 def test_a_wrong_kernel_is_named_once_and_every_batch_is_right(wrong_launches, settings, options):
     steps = v2.RandomInvert(1), v2.RandomAdjustSharpness(2, 1)
     with pytest.warns(UserWarning, match=r"the sharpen kernel.*offload=False") as caught:
@@ -74,6 +75,7 @@ class FromNowOn:
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("sample", [4, 21])
+@pytest.mark.fails_a_check
 def test_an_op_is_checked_when_it_is_first_used(wrong_launches, workers, sample):
     def late():
         return loader(FromNowOn(v2.RandomAdjustSharpness(2, 1), sample), repeat=12, num_workers=workers)
@@ -85,6 +87,7 @@ def test_an_op_is_checked_when_it_is_first_used(wrong_launches, workers, sample)
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("options", [{}, {"offload": True}, {"cache": "host"}])
+@pytest.mark.fails_a_check
 def test_a_library_that_has_changed_is_named_once_and_does_the_work(monkeypatch, workers, options):
     real = LOWERINGS["adjust_brightness"]
     monkeypatch.setitem(LOWERINGS, "adjust_brightness", lambda image, brightness_factor: real(image, 0.5))
@@ -101,6 +104,7 @@ def wrong_flips(monkeypatch):
 
 
 @pytest.mark.usefixtures("wrong_flips")
+@pytest.mark.fails_a_check
 def test_max_side_still_holds_once_the_library_does_the_work(folder):
     def epochs(device, **options):
         stock = DataLoader(
@@ -120,6 +124,7 @@ def test_max_side_still_holds_once_the_library_does_the_work(folder):
 
 
 @pytest.mark.usefixtures("wrong_flips")
+@pytest.mark.fails_a_check
 def test_a_batch_that_would_be_drawn_at_once_is_checked_first():
     dataset = CIFAR10.__new__(CIFAR10)
     dataset.data, dataset.targets = np.stack([picture(32, 32, seed) for seed in range(40)]), list(range(40))
@@ -129,6 +134,7 @@ def test_a_batch_that_would_be_drawn_at_once_is_checked_first():
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.fails_a_check
 def test_a_fault_that_one_worker_finds_stops_them_all(monkeypatch, persistent):
     right, wrong = LOWERINGS["horizontal_flip"], LOWERINGS["vflip"]
     monkeypatch.setitem(LOWERINGS, "horizontal_flip", lambda image: (wrong if get_worker_info().id else right)(image))

@@ -171,10 +171,11 @@ def test_a_large_photo_is_resized_from_its_window(tmp_path, drawn):
     assert [image.first_view.rows.length for image in drawn] == [1300]
 
 
+@pytest.mark.fails_a_check
 def test_an_op_that_disagrees_with_the_installed_pillow_is_left_to_it(monkeypatch, drawn):
     assert not any(canvas_check.fault_of(op, canvas.new_canvas()) for op in canvas_check._CHECKS)
-    resize = Image.Image.resize
-    monkeypatch.setattr(Image.Image, "resize", lambda *args, **kwargs: resize(*args, **kwargs).point(lambda v: v | 1))
+    ours, pillows = canvas_check._CHECKS["resize"][0]
+    monkeypatch.setitem(canvas_check._CHECKS, "resize", [(ours, lambda image: pillows(image).point(lambda v: v | 1))])
     canvas._is_trusted.cache_clear()
     try:
         with pytest.warns(UserWarning, match="Pillow rounds otherwise.*resize"):

@@ -126,6 +126,7 @@ def test_bulk_crops_are_the_transforms_own_over_many_sizes():
     )
 
 
+@pytest.mark.fails_a_check
 def test_bulk_draws_that_disagree_are_not_used(monkeypatch, bulk_batches):
     words = our_draws.Tape.words
     monkeypatch.setattr(our_draws.Tape, "words", lambda self: words(self) + 1)

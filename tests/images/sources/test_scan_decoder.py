@@ -5,8 +5,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from helpers import DECODES_ON_GPU
 from jpegs import random_window, small_files, whole
 
+if not DECODES_ON_GPU:
+    pytest.skip("needs Triton 3.3", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 
@@ -36,6 +39,7 @@ def test_flagged_images_are_made_again_after_the_slot_has_gone(monkeypatch):
         assert finish(batch.start(decoder)) == 1
 
 
+@pytest.mark.fails_a_check
 def test_a_failed_first_check_mends_its_batch_those_queued_and_those_to_come(monkeypatch):
     monkeypatch.setattr(launches, "decode", faulty(spoiled=[3]))
     decoder, (first, queued, later) = Decoder(), (a_batch() for _ in range(3))
@@ -47,6 +51,7 @@ def test_a_failed_first_check_mends_its_batch_those_queued_and_those_to_come(mon
     assert first.wrong() == queued.wrong() == later.wrong() == []
 
 
+@pytest.mark.fails_a_check
 def test_kernels_that_cannot_compile_give_one_warning_and_the_same_pixels(monkeypatch):
     def fail(*_):
         raise RuntimeError("ptxas failed")
