@@ -108,6 +108,7 @@ class Mapping {
     data_ = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, static_cast<off_t>(offset));
     if (data_ == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
     madvise(data_, size, MADV_DONTFORK);
+    madvise(data_, size, MADV_DONTDUMP);  // A core dump would allocate every page of a sparse file.
   }
 
   Mapping(const Mapping&) = delete;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import sys
@@ -59,6 +60,12 @@ def about_file(error: Exception, message: str) -> Exception:
         if isinstance(error, SyntaxError):
             error.msg = message
         return error
+
+
+def is_out_of_resources(error: BaseException) -> bool:
+    """Whether the system ran out of memory or descriptors, for which no sample is to blame."""
+    codes = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in codes)
 
 
 def warn(message: str) -> None:

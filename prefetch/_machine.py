@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import torch.distributed
+
+# Where launchers say how many ranks they started on this node. The first two bind no rank to cores of its own.
+_UNBOUND_COUNTS = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE")  # torchrun and Accelerate; DeepSpeed.
+_MPI_COUNTS = (
+    *("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    *("PALS_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE"),
+)
+# For cgroups of version 2 and 1: the files with a limit, the one with the use, and the statistics' prefix.
+_MEMORY_FILES = (
+    (("memory.max", "memory.high"), "memory.current", ""),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+)
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -16,32 +29,85 @@ def rank_and_world() -> tuple[int, int]:
     return 0, 1
 
 
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+def _setting(*names: str) -> int:
+    """The first of these environment variables that holds a number, or 0."""
+    return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), 0)
 
 
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in these files, or none if a file is missing or sets no limit."""
+def _slurm_tasks() -> int:
+    """On this node, or 0. A batch script is one process, however many tasks its job may start."""
+    if "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+        return 0
+    text = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    counts = [int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
+    return counts[min(_setting("SLURM_NODEID"), len(counts) - 1)] if counts else 0
+
+
+def _launch() -> tuple[int, int | None]:
+    """The ranks on this node. If each may be bound to cores of its own, also the cores that they have together."""
+    if ranks := _setting(*_UNBOUND_COUNTS):
+        return ranks, None
+    world, tasks = max(rank_and_world()[1], _setting("WORLD_SIZE")), _slurm_tasks()
+    if ranks := _setting(*_MPI_COUNTS) or (tasks if world <= max(_setting("SLURM_NTASKS"), tasks) else 0):
+        return ranks, _setting("SLURM_CPUS_ON_NODE") or os.cpu_count()
+    # Lightning and mp.spawn give no count. They start a rank for each GPU.
+    gpus = torch.cuda.device_count() if world > 1 else 0
+    return min(world, max(gpus, _setting("LOCAL_RANK") + 1)) if gpus else world, None
+
+
+def _words(path: Path) -> list[str]:
     try:
-        numbers = [int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
+        return path.read_text().split()
+    except OSError:
         return []
-    return numbers if all(number >= 0 for number in numbers) else []
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """Those in these files, or none if one sets no limit."""
+    words = [word for path in paths for word in _words(path)]
+    return list(map(int, words)) if all(map(str.isdecimal, words)) else []
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of those above it, any of which may set a limit."""
+    folders = []
+    for _, controllers, own in (
+        line.split(":", 2) for line in _words(Path("/proc/self/cgroup")) if line.count(":") > 1
+    ):
+        if not controllers or controller in controllers.split(","):
+            # A container may see its own cgroup at the top, and the rest of its path not at all.
+            root, path = Path("/sys/fs/cgroup", controller if controllers else ""), Path(own.lstrip("/"))
+            folders += [root / part for part in (path, *path.parents)]
+    return folders
 
 
 def cores() -> float:
-    """The cores for this rank, by affinity and by the container's quota."""
-    count: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return (min(count, quota[0] / quota[1]) if quota else count) / local_ranks()
+    """This rank's share, by affinity and by the job's or the container's quota."""
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks, together = _launch()
+    quotas = (
+        _numbers(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        for folder in _cgroups("cpu")
+    )
+    return min(own, min([together or own, *(quota[0] / quota[1] for quota in quotas if quota)]) / ranks)
+
+
+def _memory_left(folder: Path) -> list[int]:
+    """Below each of this cgroup's limits. The kernel gives cached files back when it has to, so they count as free."""
+    words, left = _words(folder / "memory.stat"), []
+    statistics = dict(zip(words[::2], words[1::2]))
+    for limits, use, prefix in _MEMORY_FILES:
+        files = sum(int(statistics.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+        used = max(sum(_numbers(folder / use)) - files, 0)
+        left += [max(limit - used, 0) for name in limits for limit in _numbers(folder / name)]
+    return left
 
 
 def free_memory() -> int:
-    """Bytes for this rank, by the machine and by the container's limit."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    free = int(fields["MemAvailable"].split()[0]) * 1024
-    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    return min([free, *limit]) // local_ranks()
+    """This rank's share of the bytes that are left, on the machine and in the job or the container."""
+    words = _words(Path("/proc/meminfo"))
+    free = int(words[words.index("MemAvailable:") + 1]) * 1024
+    return min([free, *(left for folder in _cgroups("memory") for left in _memory_left(folder))]) // _launch()[0]
 
 
 def free_bytes(device: torch.device) -> int:

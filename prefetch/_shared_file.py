@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from multiprocessing import reduction
 from typing import Any
@@ -9,6 +10,14 @@ from typing import Any
 import numpy as np
 
 from ._machine import size_text
+
+
+def largest_file() -> int:
+    """In whole pages. `ulimit -f` applies to shared memory too, however little of it is written."""
+    import resource  # Windows lacks it, and shares nothing.
+
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return (1 << 62 if limit == resource.RLIM_INFINITY else limit) // mmap.PAGESIZE * mmap.PAGESIZE
 
 
 class SharedFile:
@@ -26,7 +35,7 @@ class SharedFile:
             os.ftruncate(file.fd, size)
         except OSError as error:
             os.close(file.fd)
-            raise OSError(error.errno, "shared memory needs a large sparse file; run `ulimit -f unlimited`") from error
+            raise OSError(error.errno, f"shared memory needs a file of {size_text(size)}; raise `ulimit -f`") from error
         return file
 
     def map(self, offset: int, size: int) -> np.ndarray:

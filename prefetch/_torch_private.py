@@ -6,10 +6,14 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch._utils import KeyErrorMessage
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.data import dataloader as _dataloader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import worker as _worker
 
 __all__ = [
@@ -19,14 +23,30 @@ __all__ = [
     "tree_unflatten",
 ]
 
-# The class of the functions in torch.ops.
-OPERATOR = torch._ops.OpOverloadPacket
+# The classes of the functions in torch.ops.
+OPERATORS = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 # What default_collate calls, by the type of the samples.
 COLLATE_FUNCTIONS = ("torch.utils.data._utils.collate", "default_collate_fn_map")
 # All of Python's ways to make a stream current, but `with` on a plain torch.Stream.
 STREAM_SWITCHES = ("_C._cuda_setStream", "_C._accelerator_setStream", "cuda.Stream.__enter__", "cuda.Stream.__exit__")
 # The methods that decide how a DataLoader, or a subclass of it, starts an epoch.
 ITERATOR_METHODS = ("__iter__", "_get_iterator")
+ITERATION = (*ITERATOR_METHODS, "_index_sampler", "_auto_collation")
+# The rest of what our workers take the place of, as _stock_code.py names it.
+LOADER_CODE = (
+    (_dataloader, "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"),
+    (_dataloader._SingleProcessDataLoaderIter, "__init__", "__next__", "_next_data", "_next_index"),
+    (_dataloader._MultiProcessingDataLoaderIter, "__init__", "__next__", "_next_data", "_next_index", "_process_data"),
+    (_fetch, "_MapDatasetFetcher", "_IterableDatasetFetcher"),
+    (_fetch._MapDatasetFetcher, "fetch"),
+    (_fetch._IterableDatasetFetcher, "fetch"),
+    (_worker, "_worker_loop"),
+)
+# What default_collate runs for samples of tensors, arrays and numbers.
+COLLATE_CODE = (
+    (_collate, "collate", "default_collate"),
+    (_collate.default_collate_fn_map, torch.Tensor, np.ndarray, int, float, tuple, dict),
+)
 # How the private attributes of a DataLoader start.
 LOADER_ATTRIBUTES = ("_DataLoader", "_Iterable", "_dataset_kind", "_iterator")
 
@@ -59,23 +79,24 @@ def is_external(stream: torch.cuda.Stream) -> bool:
     return stream.stream_id == stream.cuda_stream != 0
 
 
-def has_hooks(transform: object) -> bool:
-    """Whether it is a module on which a hook of any kind is registered."""
-    return any(name.endswith("_hooks") and value for name, value in vars(transform).items())
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it runs a hook, of its own or for all modules."""
+    shared = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
 def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def keeps_order(loader: torch.utils.data.DataLoader[Any]) -> bool:
+    return getattr(loader, "in_order", True)  # It came with torch 2.6.
+
+
 def reported_length(loader: torch.utils.data.DataLoader[Any]) -> int | None:
     """The length that a stream gave when somebody last asked for the loader's."""
     return getattr(loader, "_IterableDataset_len_called", None)
-
-
-def has_stock_iteration(loader: torch.utils.data.DataLoader[Any]) -> bool:
-    names = (*ITERATOR_METHODS, "_index_sampler", "_auto_collation")
-    return all(getattr(type(loader), name) is getattr(torch.utils.data.DataLoader, name) for name in names)
 
 
 def copy_of_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> Any:

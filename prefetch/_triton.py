@@ -6,6 +6,9 @@ Importing this module does not import Triton.
 from __future__ import annotations
 
 import functools
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -36,18 +39,33 @@ def why_not(device: torch.device) -> str:
         pass
 
     try:
-        if not triton.knobs.runtime.interpret:
+        if os.environ.get("TRITON_INTERPRET") != "1":
             with torch.cuda.device(device):
                 triton.jit(probe)[(1,)](0)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return describe(error)
+        return f"{type(error).__name__}: {error}. {way_out(error)}"
     return ""
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}. It needs a C compiler and Python's headers: apt install gcc python3-dev"
+def release() -> tuple[int, ...]:
+    """Call it in the main process, once why_not() has found that Triton runs."""
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2]))
+
+
+def way_out(error: Exception) -> str:
+    """For an error of Triton's. It builds a launcher in C for each kernel, and keeps it in a folder."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler: apt install gcc"
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return "Triton needs Python's headers: apt install python3-dev"
+    if isinstance(error, OSError):
+        return "Check the disk, or set TRITON_CACHE_DIR to a local folder that has room and can be written to"
+    return "Check that Triton is the version that your torch asks for, and if it is, please report this"
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -67,7 +67,7 @@ class Assembly:
             ring = self._ring_of(workers * max(2, loader.prefetch_factor or 2))
             assert ring is not None
             seed, init, draws_on = schedule.worker_seed, loader.worker_init_fn, keeps_workers and not repeatable
-            setup = WorkerSetup(reader, os.getpid(), workers, seed, init, ring.file, ring.slots, draws_on)
+            setup = WorkerSetup(reader, os.getpid(), workers, seed, init, ring.memory, ring.slots, draws_on)
             feed = PoolFeed(Pool(setup, ring, loader.multiprocessing_context), ring, loader, self._closing)
             # On the CPU nothing overlaps, so staging early would only hold memory.
             reads_ahead = reads_ahead and is_async
@@ -75,6 +75,7 @@ class Assembly:
             ring = self._ring_of(depth + 2 if is_async else 1)
             skipped = loader.num_workers if source.takes_over and not repeatable else 0
             feed = InlineFeed(reader, ring, self._stream, skipped and skipped * loader.prefetch_factor)
+            reads_ahead = reads_ahead and (repeatable or not source.shares_draws)
         self._spare = None
         self._pipelines.append(Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0))
         return self._pipelines[-1]

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._stock_code import StockCode, is_stock
+from .._torch_private import COLLATE_CODE
+
+_READING = ("__getitem__", "__getitems__")
+_COLLATE_CODE = StockCode(*COLLATE_CODE)
+
 
 def inherits(dataset: Any, base: type) -> bool:
-    """Whether the dataset reads its samples exactly as `base` does."""
-    names = ("__getitem__", "__getitems__")
-    return isinstance(dataset, base) and all(getattr(type(dataset), n, None) is getattr(base, n, None) for n in names)
+    """Whether the dataset reads its samples exactly as `base` does, and that as its library wrote it."""
+    if not isinstance(dataset, base) or not is_stock(dataset, *_READING):
+        return False
+    return all(getattr(type(dataset), name, None) is getattr(base, name, None) for name in _READING)
+
+
+def has_stock_collate() -> bool:
+    """For a shortcut that skips default_collate."""
+    return not _COLLATE_CODE.replaced()

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 from .._errors import WarnOnce
 from .._options import Options
 from .._seeding import OwnDraws, generators_of, seed_globals
-from .._torch_private import has_stock_iteration
+from .._stock_code import StockCode, is_stock
+from .._torch_private import ITERATION, LOADER_CODE
 from ..epochs.order import Order
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageCache, ImageSetup
@@ -24,6 +25,9 @@ from ..monitor.stats import BatchStats
 
 if TYPE_CHECKING:
     from ..transport.writer import Writer
+
+
+_LOADER_CODE = StockCode(*LOADER_CODE)
 
 
 class Exhausted(Exception):
@@ -107,6 +111,11 @@ class Source:
     def workers(self) -> int:
         return self.loader.num_workers if self.takes_over else 0
 
+    @property
+    def shares_draws(self) -> bool:
+        """Whether reading may draw from the training loop's generators. Without seed=, no batch is then read early."""
+        return not self.workers
+
     def order(self) -> Order:
         raise NotImplementedError
 
@@ -142,4 +151,7 @@ def is_data_loader(loader: Any) -> bool:
 def is_plain_loader(loader: Any) -> bool:
     """Whether we know all that iterating this loader does."""
     pipes = (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
-    return is_data_loader(loader) and has_stock_iteration(loader) and not isinstance(loader.dataset, pipes)
+    if not is_data_loader(loader) or isinstance(loader.dataset, pipes) or _LOADER_CODE.replaced():
+        return False
+    is_inherited = all(getattr(type(loader), name) is getattr(DataLoader, name) for name in ITERATION)
+    return is_inherited and is_stock(loader, *ITERATION)

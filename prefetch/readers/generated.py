@@ -38,6 +38,11 @@ class GeneratedSource(Source):
         if self.options.offload is True:
             raise ValueError(f"offload=True, but nothing can move: {self.why_nothing_moves()}.")
 
+    @property
+    def shares_draws(self) -> bool:
+        """Its function is given a generator of its own."""
+        return False
+
     def order(self) -> Order:
         return Repeated(None, self._generated.steps)
 

@@ -14,14 +14,13 @@ from typing import Any, NoReturn
 import torch
 
 from .._options import Options
-from .._shared_file import SharedFile
 from .._torch_private import ITERATOR_METHODS
 from ..epochs.schedule import Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport import tree
 from ..transport.packing import PackedElsewhere, is_plain, pack
-from ..transport.ring import slot_offset
+from ..transport.ring import Slots
 from ..transport.writer import Writer
 from .base import Reader, Source
 from .opaque import OpaqueReader, OpaqueSource
@@ -91,8 +90,8 @@ class _InWorker(HookedReader):
         if self._init is not None:
             self._init(worker)
         self.start(worker)
-        self._file = SharedFile.create("prefetch-batch", slot_offset(1))
-        self._writer, self._hooks = Writer(self._file), contextlib.ExitStack()
+        self._memory = Slots.create("prefetch-batch", 1)
+        self._writer, self._hooks = Writer(self._memory), contextlib.ExitStack()
         self._begin_batch()
 
     def _begin_batch(self) -> None:
@@ -108,7 +107,7 @@ class _InWorker(HookedReader):
             self._hooks.close()
             writer.begin(0)
             packed = pack(tensors, writer, stats, self.images, lambda t: None if is_plain(t) and t.numel() else t)
-            data = torch.from_numpy(self._file.map(slot_offset(0), max(writer.size, 1))).share_memory_()
+            data = torch.from_numpy(self._memory.map(0, max(writer.size, 1))).share_memory_()
             stats.samples, stats.cpu = len(samples) if type(samples) is list else 1, time.process_time() - self._cpu
             stats.dataset += max(stats.cpu - stats.itemised(), 0.0)
             return _Sent(PackedElsewhere(packed, structure, data), stats)

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from .._errors import WarnOnce
+from .._errors import WarnOnce, is_out_of_resources
 from .._machine import size_text
 from .._options import Options
 from .._seeding import OwnDraws, set_epoch_seed
+from ..datasets.known import inherits
 from ..epochs.order import Order, Sampled
 from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_sampler
 from ..epochs.schedule import Epoch, Task
@@ -128,7 +129,7 @@ class MapReader(SampleReader):
             except StopIteration as error:
                 raise _Stopped from error
             except Exception as error:
-                if self._replacements is None:
+                if self._replacements is None or (isinstance(error, OSError) and is_out_of_resources(error)):
                     raise self._named(error, index) from error.__cause__
                 sample = self._replaced(task, indices, place, self._named(error, index), stats)
             finally:
@@ -150,6 +151,6 @@ class MapReader(SampleReader):
 
 def _reads_in_bulk(dataset: Any) -> bool:
     """Subset always has __getitems__, but it is only a loop unless what it wraps has one too."""
-    while type(dataset) is Subset:
+    while inherits(dataset, Subset):
         dataset = dataset.dataset
     return bool(getattr(dataset, "__getitems__", None))

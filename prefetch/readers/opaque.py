@@ -30,6 +30,10 @@ class OpaqueSource(Source):
         if self.options.offload is True and self.options.augment is None:
             raise ValueError(f"offload=True, but nothing can move: {self.why_nothing_moves()}.")
 
+    @property
+    def shares_draws(self) -> bool:
+        return type(self.loader) not in (list, tuple) and not getattr(self.loader, "num_workers", 0)
+
     def order(self) -> Order:
         return Repeated(None, draws_worker_seed=False)
 
@@ -47,7 +51,7 @@ def _why_opaque(loader: Any) -> str:
         return "cuda-prefetch was installed without its C++ extension"
     if "DataPipe" in "".join(kind.__name__ for kind in type(loader.dataset).__mro__):
         return "torch seeds and shards a DataPipe in a way of its own"
-    return "its class has its own way of iterating, which taking over the workers would skip"
+    return "its class has its own way of iterating, or torch's was replaced, which taking over the workers would skip"
 
 
 class OpaqueReader(HookedReader):

@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, default_collate, default_
 from .. import _machine
 from .._options import Options
 from .._snapshot import Snapshot
+from ..datasets.known import has_stock_collate
 from ..epochs.order import Grouping, Order, Sampled
 from ..epochs.samplers import covers_dataset, index_sampler, is_shuffled, stock_sampler
 from ..epochs.schedule import Task
@@ -33,7 +34,8 @@ def _is_gathered(loader: DataLoader[Any]) -> bool:
     """Whether a gather gives what this loader's collate function does, strides included."""
     tensors = [column for column in columns_of(loader.dataset) if isinstance(column, torch.Tensor)]
     if loader.batch_sampler is not None:
-        return loader.collate_fn is default_collate and all(t.ndim < 5 or t.is_contiguous() for t in tensors)
+        is_stock = loader.collate_fn is default_collate and has_stock_collate()
+        return is_stock and all(t.ndim < 5 or t.is_contiguous() for t in tensors)
     is_listed = loader.collate_fn is default_convert and type(loader.sampler) is BatchSampler
     return is_listed and all(tensor.is_contiguous() for tensor in tensors)
 
@@ -110,6 +112,10 @@ class RowsSource(MapSource):
         # A worker_init_fn may change the workers' dataset, so they cannot be skipped.
         is_skipped = (is_quick and self.loader.worker_init_fn is None) or table.has_gpu_columns or self.options.cache
         return 0 if is_skipped else self.loader.num_workers
+
+    @property
+    def shares_draws(self) -> bool:
+        return not self.workers and not covers_dataset(self.loader)
 
     def order(self) -> Order:
         options, table = self.options, self._table

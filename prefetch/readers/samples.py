@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from .._errors import about_file
+from .._errors import about_file, is_out_of_resources
 from .._seeding import OwnDraws, batch_seed, key_of
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageLoading, ImageSetup
@@ -56,7 +56,7 @@ class HookedReader(Reader):
     def _named(self, error: Exception, index: Any = None) -> Exception:
         """The error, with the name of the image file that it is about, if any."""
         path = self._loading.path_of(error)
-        if path is None or isinstance(error, MemoryError):
+        if path is None or is_out_of_resources(error):
             return error
         sample = "" if index is None else f" (sample {index})"
         return about_file(error, f"{path}{sample} cannot be read: {error}. {self._way_past_a_bad_file}")

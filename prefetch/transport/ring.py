@@ -12,18 +12,19 @@ from __future__ import annotations
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .._errors import warn
 from .._machine import size_text
-from .._shared_file import SharedFile
+from .._shared_file import SharedFile, largest_file
 
-SLOT_BYTES = 16 << 30  # The largest batch. The slots' states take the place of a slot before the first.
+SLOT_BYTES = 16 << 30  # The largest batch.
 
 _GRAIN = 1 << 16
+_STATES_BYTES = 2 << 20  # At 64 a slot. It leaves the slots aligned for huge pages.
 # Locking is slow and may wait for the whole GPU, so leave room: a little for batches of crops, whose sizes vary by a
 # few percent, and more the more that the ring's recent batches vary.
 _LEAST_HEADROOM, _MOST_HEADROOM, _RECENT_BATCHES = 1.15, 2.0, 256
@@ -34,8 +35,20 @@ _FREE_LOCKS, _MISFIT_DEBT, _MOST_DEBT = 2, 8, 40
 _OVERSIZES = ((64, 8), (4, 512))
 
 
-def slot_offset(slot: int) -> int:
-    return (slot + 1) * SLOT_BYTES
+class Slots(NamedTuple):
+    """A file of equal slots. Their states come before the first."""
+
+    file: SharedFile
+    slot_bytes: int
+
+    @staticmethod
+    def create(name: str, count: int) -> Slots:
+        grains = (largest_file() - _STATES_BYTES) // count // _GRAIN
+        slot_bytes = min(max(grains, 1) * _GRAIN, SLOT_BYTES)
+        return Slots(SharedFile.create(name, _STATES_BYTES + count * slot_bytes), slot_bytes)
+
+    def map(self, slot: int, size: int, start: int = 0) -> np.ndarray:
+        return self.file.map(_STATES_BYTES + slot * self.slot_bytes + start, size)
 
 
 @dataclass(slots=True)
@@ -66,8 +79,8 @@ class Ring:
         from .. import _core  # An install may lack it, and then makes no Ring.
 
         self.slots = slots
-        self.file = SharedFile.create("prefetch-ring", slot_offset(slots))
-        self.states = _core.Ring(self.file.fd, slots)
+        self.memory = Slots.create("prefetch-ring", slots)
+        self.states = _core.Ring(self.memory.file.fd, slots)
         self.lock_for = lock_for
         self._tickets = count(1)
         self._opened: dict[int, _Opened] = {}
@@ -98,7 +111,7 @@ class Ring:
             if self.lock_for is not None and self._locks[slot] >= _FREE_LOCKS and opened.debt <= _MOST_DEBT:
                 opened.overflow = size - len(opened.array)
                 opened.sizes.append(size)
-                array = self.file.map(slot_offset(slot), size)
+                array = self.memory.map(slot, size)
                 return array, torch.from_numpy(array)
             opened.mapping.unlock()
             opened = None
@@ -112,10 +125,10 @@ class Ring:
         usual = sorted(self._recent)[:-1] or [0]  # One huge batch says nothing about the others.
         spread = usual[-1] / max(usual[len(usual) // 2], 1)
         room = max(size * _LEAST_HEADROOM, usual[-1] * min(max(spread, _LEAST_HEADROOM), _MOST_HEADROOM))
-        return min(-(-int(room + 1) // _GRAIN) * _GRAIN, SLOT_BYTES)
+        return min(-(-int(room + 1) // _GRAIN) * _GRAIN, self.memory.slot_bytes)
 
     def _map(self, slot: int, size: int) -> _Opened:
-        array = self.file.map(slot_offset(slot), size)
+        array = self.memory.map(slot, size)
         opened = _Opened(array, torch.from_numpy(array))
         self._locks[slot] += 1
         refusal = "" if self.lock_for is None else opened.mapping.lock(self.lock_for)
@@ -134,7 +147,7 @@ class Ring:
             return
         opened = self._opened.get(slot)
         if opened is not None and opened.overflow:
-            beyond: Any = self.file.map(slot_offset(slot) + len(opened.array), opened.overflow).base
+            beyond: Any = self.memory.map(slot, opened.overflow, len(opened.array)).base
             beyond.discard()
             opened.overflow = 0
         elif opened is not None and opened.is_oversize():
@@ -157,4 +170,4 @@ class Ring:
             while self._opened:
                 self._opened.popitem()[1].mapping.unlock()
             del self.states
-            self.file.close()
+            self.memory.file.close()

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from .._machine import size_text
-from .._shared_file import SharedFile
-from .ring import SLOT_BYTES, slot_offset
+from .ring import SLOT_BYTES, Slots
 
 _ALIGNMENT = 64
 # Addresses cost nothing until they are written, while mapping again means faulting every page in again.
@@ -22,8 +21,8 @@ def _aligned(offset: int) -> int:
 
 
 class Writer:
-    def __init__(self, file: SharedFile) -> None:
-        self._file = file
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
         self._mappings: dict[int, np.ndarray] = {}
         self.begin(0)
 
@@ -37,11 +36,14 @@ class Writer:
         end = offset + size
         memory = self._mappings.get(self._slot)
         if memory is None or end > len(memory):
-            if end > SLOT_BYTES:
-                raise ValueError(f"a batch is over the limit of {size_text(SLOT_BYTES)}; lower batch_size")
+            most = self._slots.slot_bytes
+            if end > most:
+                way = "lower batch_size"
+                if most < SLOT_BYTES:
+                    way = f"all slots share one file, so raise `ulimit -f`, use fewer workers or {way}"
+                raise ValueError(f"a batch is over the limit of {size_text(most)}; {way}")
             # Views of the old mapping stay good: both show the same pages.
-            length = min(max(2 * end, least_mapping), SLOT_BYTES)
-            memory = self._mappings[self._slot] = self._file.map(slot_offset(self._slot), length)
+            memory = self._mappings[self._slot] = self._slots.map(self._slot, min(max(2 * end, least_mapping), most))
         self.size = end
         return offset, memory[offset:end]
 

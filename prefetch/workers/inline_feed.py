@@ -29,7 +29,7 @@ class InlineFeed:
         reader.start()
         self._reader = reader
         self._ring = ring
-        self._writer = None if ring is None else Writer(ring.file)
+        self._writer = None if ring is None else Writer(ring.memory)
         self._stream = stream
         self._copies = ring is not None and stream.is_async  # Batches cross to a GPU, by way of a slot.
         self._lead = lead

@@ -12,7 +12,9 @@ import pickle
 import resource
 import signal
 import socket
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,13 +24,13 @@ import torch
 from .. import _core
 from .._machine import run_queue_seconds
 from .._seeding import seed_worker
-from .._shared_file import SharedFile
 from .._torch_private import set_worker_info
 from ..epochs.schedule import Epoch, Task
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
 from ..transport.packing import Packed, is_plain, pack
+from ..transport.ring import Slots
 from ..transport.writer import Writer
 from .failure import Failure
 
@@ -36,6 +38,8 @@ from .failure import Failure
 Outcome = tuple[BatchStats, Packed | None, bytes, Failure | None]
 
 CLOSING = 1 << 60  # As the ring's floor, it drops every task, even those that would have been finished.
+PACKING = -2  # As a slot's progress: the dataset and the collate function have finished.
+OUR_FAULT = 70  # The exit code after an exception outside the user's code. It is EX_SOFTWARE.
 _PAUSE_AFTER_CTRL_C = 0.25  # For the main process to drop our tasks, before the dataset starts anything new.
 
 
@@ -45,7 +49,7 @@ class WorkerSetup(NamedTuple):
     workers: int
     base_seed: int
     init: Callable[[int], None] | None
-    ring: SharedFile
+    ring: Slots
     slots: int
     # Whether a task that was dropped must still be run, for the random numbers that it draws.
     finishes_dropped: bool
@@ -72,7 +76,7 @@ class _Worker:
     def __init__(self, setup: WorkerSetup, number: int) -> None:
         self._setup = setup
         self._number = number
-        self._ring = _core.Ring(setup.ring.fd, setup.slots)
+        self._ring = _core.Ring(setup.ring.file.fd, setup.slots)
         self._writer = Writer(setup.ring)
         self._failure: Failure | None = None
         self._interrupts = self._paused_at = 0
@@ -132,7 +136,7 @@ class _Worker:
         tensors, structure = tree.dumps(reader.read(task, stats, self._writer))
         if interrupts != self._interrupts and children != resource.getrusage(resource.RUSAGE_CHILDREN):
             raise RuntimeError("Ctrl-C may have ended a program that the dataset had started, so its batch is lost")
-        self._ring.set_progress(self._slot, -1)
+        self._ring.set_progress(self._slot, PACKING)
         packed = pack(tensors, self._writer, stats, reader.images, round_the_slot)
         stats.finished, stats.cpu = time.perf_counter(), time.process_time() - cpu
         stats.queued = run_queue_seconds() - queued
@@ -140,6 +144,14 @@ class _Worker:
 
 
 def work(setup: WorkerSetup, number: int, tasks: socket.socket) -> None:
+    try:
+        _work(setup, number, tasks)
+    except Exception:  # The user's go to the main process with their batch, and never get here.
+        traceback.print_exc()
+        sys.exit(OUR_FAULT)
+
+
+def _work(setup: WorkerSetup, number: int, tasks: socket.socket) -> None:
     _core.exit_with(setup.owner)
     worker = _Worker(setup, number)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -155,6 +167,7 @@ def work(setup: WorkerSetup, number: int, tasks: socket.socket) -> None:
     seed_worker(setup.base_seed, number)
     set_worker_info(number, setup.workers, setup.base_seed + number, setup.reader.dataset)
     worker.start()
+    tasks.setblocking(True)  # Whatever socket.setdefaulttimeout says.
     with tasks.makefile("rb") as incoming:
         while incoming.peek(1) and (message := pickle.load(incoming)) is not None:
             epoch, task, slot, ticket = message

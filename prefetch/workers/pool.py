@@ -20,7 +20,7 @@ import torch.multiprocessing
 
 from ..epochs.schedule import Task
 from ..transport.ring import Ring
-from .loop import CLOSING, WorkerSetup, task_message, work
+from .loop import CLOSING, OUR_FAULT, WorkerSetup, task_message, work
 
 _GRACE_SECONDS = 5.0  # For a worker to finish its sample and leave, as under torch.
 _KILL_SECONDS = 0.5
@@ -93,6 +93,7 @@ class Pool:
 
     def _start(self, worker: int) -> _Handle:
         ours, theirs = socket.socketpair()
+        ours.setblocking(True)  # With a default time-out, send() would wait for room in spite of its flag.
         process = self._context.Process(target=work, args=(self._setup, worker, theirs), daemon=True)
         # So that Ctrl-C cannot reach a worker before it has its handler. A fork server would keep the mask.
         blocked = {signal.SIGINT} if self._context.get_start_method() != "forkserver" else set()
@@ -153,14 +154,21 @@ class Pool:
         self._ring.drop_unread()
 
 
-def cause_of_death(code: int) -> str:
+def cause_of_death(code: int, *, in_users_code: bool) -> str:
+    if code == OUR_FAULT:
+        return "failed outside the dataset, through a fault of the system's or of cuda-prefetch's; see above"
     if code >= 0:
-        return f"exited with code {code}. The dataset ended the process, or the worker could not start; see above"
+        return f"exited with code {code}. The worker could not start, or code in it ended the process; see above"
+    crash = (
+        "Most likely native code crashed while the dataset was read: try num_workers=0 to see where"
+        if in_users_code
+        else "The dataset was not running, so this may be cuda-prefetch's fault: try offload=False, and report it"
+    )
     causes = {
         signal.SIGKILL: "Most likely memory ran out: use fewer workers, a lower prefetch_factor or a smaller batch",
-        signal.SIGSEGV: "Most likely native code in the dataset crashed: try num_workers=0 to see where",
         signal.SIGBUS: "Most likely memory ran out, or a memory-mapped file was cut short",
-        signal.SIGABRT: "Most likely native code in the dataset gave up; see above",
+        signal.SIGXCPU: "It ran past `ulimit -t`",
+        **dict.fromkeys((signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE), crash),
     }
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
     return f"was killed by {name}. {causes.get(-code, 'Something outside this program sent it')}"  # type: ignore[call-overload]

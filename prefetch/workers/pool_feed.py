@@ -16,12 +16,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._errors import warn
+from .._torch_private import keeps_order
 from ..epochs.schedule import Schedule, Task
 from ..transport import tree
 from ..transport.feed import Closed
 from ..transport.packing import Batch
 from ..transport.ring import Ring
-from .loop import read_outcome
+from .loop import PACKING, read_outcome
 from .pool import Assignment, Pool, cause_of_death
 
 _CHECK_SECONDS = 0.1  # Between looks at whether the workers live.
@@ -36,7 +37,7 @@ class PoolFeed:
         self._closing = closing
         self._is_stream = pool.reader.is_stream
         self._budget = pool.size * (loader.prefetch_factor or 2)
-        self._keeps_order = loader.in_order
+        self._keeps_order = keeps_order(loader)
         self._timeout = loader.timeout
         # A set_epoch may act outside its worker, so it must not run before the last epoch's batches are made.
         self._overlaps_epochs = not hasattr(pool.reader.dataset, "set_epoch")
@@ -186,7 +187,10 @@ class PoolFeed:
             its_own = (assigned for assigned in (*self._pending, *self._early) if assigned.worker == worker)
             lost = [assigned for assigned in its_own if not self._ring.states.holds(assigned.slot, assigned.ticket)]
             doing = f", while {self._describe(lost[0])}," if lost else ""
-            message = f"DataLoader worker {worker} (pid {self._pool.pid(worker)}){doing} {cause_of_death(code)}."
+            cause = cause_of_death(
+                code, in_users_code=bool(lost) and self._ring.states.progress(lost[0].slot) != PACKING
+            )
+            message = f"DataLoader worker {worker} (pid {self._pool.pid(worker)}){doing} {cause}."
             if not self._can_remake:
                 raise RuntimeError(message if self._is_stream else f"{message} With seed=, a worker is restarted.")
             if lost:

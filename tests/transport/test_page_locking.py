@@ -93,4 +93,4 @@ def test_a_rare_huge_batch_arrives_whole_and_leaves_nothing_behind(gpu):
     with CudaPrefetcher(DataLoader(rows, None, num_workers=1)) as loader:
         assert all(torch.equal(got.cpu(), want) for got, want in zip(loader, rows, strict=True))
         assert gpu.counts["page-lock"] == 4
-        assert os.fstat(loader._engine.parts.ring.file.fd).st_blocks * 512 < 8e6
+        assert os.fstat(loader._engine.parts.ring.memory.file.fd).st_blocks * 512 < 8e6

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ... import _triton
 from ..model.launch import Launch, Memory, Target
 from ..model.payload import DeviceState, Waits
 from ..model.shortcut import Shortcut
@@ -16,8 +17,6 @@ from ..sources.cache.device import DeviceCache
 from .execute import allocate, by_kernel, by_reference, execute
 from .program import ImageWork, Program
 from .samples import ADVICE, KernelCheck
-
-_NEEDS = "Triton needs a C compiler and Python's headers: apt install gcc python3-dev"
 
 
 class Images(NamedTuple):
@@ -87,5 +86,5 @@ class ImageRunner:
                 raise
             except Exception as error:
                 fault = f"Triton cannot run here ({type(error).__name__} in the {launch.op} kernel: {error})"
-                self._kernels.judge(fault, advice=_NEEDS)
+                self._kernels.judge(fault, advice=f"{_triton.way_out(error)}.")
         return by_reference(launch, memory, target)

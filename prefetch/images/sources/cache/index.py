@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._shared_file import SharedFile
+from ...._shared_file import SharedFile, largest_file
 
 
 class Entry(NamedTuple):
@@ -55,8 +55,11 @@ class CacheIndex:
     def __init__(self, samples: int, limit: int, *, on_host: bool) -> None:
         self.on_host = on_host
         self.is_open = True
-        self._buckets = max(_LEAST_BUCKETS, 2 * min(samples, 1 << 24))
-        self._table_bytes = 8 * (_WORDS_A_SAMPLE * self._buckets // 2 + _SPARE_WORDS)
+        table_words = largest_file() // 8 // 8  # Under `ulimit -f`, the table leaves most of the file to the pixels.
+        self._buckets = min(max(_LEAST_BUCKETS, 2 * min(samples, 1 << 24)), table_words // 8 + 1)
+        self._table_bytes = 8 * min(_WORDS_A_SAMPLE * self._buckets // 2 + _SPARE_WORDS, table_words)
+        if on_host:
+            limit = min(limit, largest_file() - self._table_bytes)
         self._file_bytes = self._table_bytes + limit * on_host
         self._file = SharedFile.create("prefetch-cache", self._file_bytes)
         self._mapped_in = 0
