@@ -2,6 +2,9 @@
 
 A Python function is hooked by swapping its code, not by replacing it in its module. That also catches the
 callers who wrote `from module import function` long before.
+
+Where that takes a new attribute on a class, the attribute stays, and passes calls on while its switch is off. From
+Python 3.13, a class that has been changed a thousand times loses its attribute cache for good.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from ._torch_private import OPERATOR
+from ._torch_private import OPERATORS
 
 Original = Callable[..., Any]  # The library's own function.
 Handler = Callable[..., Any]  # (the switch's value, the Original, its arguments) -> its result
@@ -32,6 +35,7 @@ class Hook(NamedTuple):
     name: str
     handler: Handler
     key: object = None  # If `name` is a dict of functions, the one to hook.
+    is_optional: bool = False  # Whether nothing is lost in a version that lacks the name.
 
 
 class Switch(threading.local, Generic[Value]):
@@ -45,7 +49,6 @@ class _Change(NamedTuple):
     attribute: str
     ours: Any
     theirs: Any
-    is_inherited: bool = False
 
 
 # A gate's code runs with the hooked function's globals, so all that it needs comes as a default.
@@ -87,6 +90,28 @@ class _Operator:
         return getattr(self._original, name)
 
 
+class _Assignments:
+    """Takes the place of a class's descriptor. The class still gives the original, which torch compares by identity."""
+
+    def __init__(self, original: Any, gate: Original) -> None:
+        self._original, self._gate = original, gate
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self._original.__get__(instance, owner)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._gate(instance, value)
+
+    def __delete__(self, instance: Any) -> None:
+        self._original.__delete__(instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
 class _Entry:
     """One entry of a dict, as an attribute."""
 
@@ -117,10 +142,12 @@ def _changes(hook: Hook, switch: Switch[Any] | None) -> list[_Change]:
         return _code_swap(theirs, gated)
     ours: Any
     if hasattr(theirs, "__set__"):
-        ours = property(theirs.__get__, gated(theirs.__set__))
+        ours = _Assignments(theirs, gated(theirs.__set__))
+    elif isinstance(theirs, OPERATORS):
+        ours = _Operator(theirs, gated(theirs))
     else:
-        ours = _Operator(theirs, gated(theirs)) if isinstance(theirs, OPERATOR) else gated(theirs)
-    return [_Change(owner, attribute, ours, theirs, isinstance(owner, type) and attribute not in vars(owner))]
+        ours = functools.update_wrapper(gated(theirs), theirs)
+    return [_Change(owner, attribute, ours, theirs)]
 
 
 def _code_swap(function: FunctionType, gated: Callable[[Original], FunctionType]) -> list[_Change]:
@@ -147,7 +174,7 @@ def _is_replaced(hook: Hook) -> bool:
         home = getattr(function, "__module__", None)
     else:
         return False
-    return str(home).partition(".")[0] != hook.module.partition(".")[0]
+    return str(home).partition(".")[0] not in (hook.module.partition(".")[0], __package__)
 
 
 def hook_for_good(hook: Hook) -> None:
@@ -180,14 +207,21 @@ class Hooks:
         self._switch.value = None
 
     def _prepare(self, hook: Hook) -> list[_Change]:
+        """The changes that are made and undone for each use."""
         if hook.module not in sys.modules:
             return []
         try:
-            changes = self._prepared[hook] = [] if _is_replaced(hook) else _changes(hook, self._switch)
+            if _is_replaced(hook):
+                return []
+            changes = _changes(hook, self._switch)
         except AttributeError:
-            if not hook.name.startswith("ops."):  # An operator that does not exist has no callers either.
+            if not hook.is_optional:
                 self._on_missing(f"{hook.module}.{hook.name}")
             return []
+        if isinstance(changes[0].owner, type):
+            owner, attribute, ours, _ = changes.pop()
+            setattr(owner, attribute, ours)
+        self._prepared[hook] = changes
         return changes
 
     def __enter__(self) -> None:
@@ -195,8 +229,9 @@ class Hooks:
             if not self._users:
                 self._made = []
                 for hook in self.hooks:
-                    self._made += self._prepared.get(hook) or self._prepare(hook)
-                for owner, attribute, ours, theirs, _ in self._made:
+                    changes = self._prepared.get(hook)
+                    self._made += self._prepare(hook) if changes is None else changes
+                for owner, attribute, ours, theirs in self._made:
                     if getattr(owner, attribute) is theirs:
                         setattr(owner, attribute, ours)
             self._users += 1
@@ -205,6 +240,6 @@ class Hooks:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for owner, attribute, ours, theirs, is_inherited in reversed(self._made):
+                for owner, attribute, ours, theirs in reversed(self._made):
                     if getattr(owner, attribute) is ours:
-                        delattr(owner, attribute) if is_inherited else setattr(owner, attribute, theirs)
+                        setattr(owner, attribute, theirs)

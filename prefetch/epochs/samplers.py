@@ -9,6 +9,8 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from .._stock_code import is_stock
+
 # Iterating these changes nothing but their generator.
 _STATELESS = (BatchSampler, RandomSampler, SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
@@ -42,6 +44,8 @@ def stock_sampler(loader: DataLoader[Any]) -> Any:
     """The sampler, if it is torch's own and takes each sample once, in batches made by torch."""
     batches = index_sampler(loader)
     sampler = batches.sampler if type(batches) is BatchSampler else None
+    if sampler is None or not (is_stock(batches, "__iter__") and is_stock(sampler, "__iter__")):
+        return None
     if type(sampler) is RandomSampler:
         whole = not sampler.replacement and sampler.num_samples == len(sampler.data_source)
         return sampler if whole else None
@@ -62,7 +66,7 @@ def covers_dataset(loader: DataLoader[Any]) -> bool:
 def rehearsal_of(loader: DataLoader[Any]) -> list[Any] | None:
     """The index sampler and then all of the loader's samplers, to iterate without the user's own noticing."""
     chain = [index_sampler(loader), *samplers_in(loader)]
-    if all(type(sampler) in _STATELESS for sampler in chain):
+    if all(type(sampler) in _STATELESS and is_stock(sampler, "__iter__") for sampler in chain):
         return chain
     held = [value for sampler in chain for value in getattr(sampler, "__dict__", {}).values()]
     shared = {id(value): value for value in held if isinstance(value, (data.Dataset, DataLoader))}

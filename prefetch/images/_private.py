@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 from .._errors import warn
 
@@ -39,6 +40,17 @@ arithmetic_keeps_tv_class = _function("torchvision.tv_tensors._torch_function_he
 
 # Version 2's functionals and transforms all find their kernel through this function.
 KERNEL_LOOKUP = ("torchvision.transforms.v2.functional._utils", "_get_kernel")
+
+# The methods of version 2's transforms, which were private before torchvision 0.21.
+V2_TRANSFORM, V2_MAKE_PARAMS = (
+    ("transform", "make_params") if hasattr(v2.Transform, "make_params") else ("_transform", "_get_params")
+)
+
+# What TorchCodec's decode_image and decode_jpeg call for a JPEG on the CPU.
+TORCHCODEC_JPEG = ("torchcodec.decoders._image_decoders", "_decode_jpeg")
+
+# What decodes an opened file, beside the methods of its class.
+PILLOW_DECODING = (Image, "_getdecoder"), (Image.DECODERS, "jpeg", "zip", "raw")
 
 # The attribute that holds a PIL image's pixels. Pillow reads it for everything but the size, mode and metadata.
 PILLOW_PIXELS = "_im"

@@ -156,10 +156,11 @@ def test_a_batch_from_the_host_cache_that_is_drawn_at_once(tmp_path, beyond):
 @sides
 @pytest.mark.parametrize("loader", [None, lambda path: Image.open(path).convert("RGB")], ids=["default", "Image.open"])
 def test_a_file_of_64_mebibytes(tmp_path, loader, beyond, device):
-    file = saved(picture(300, 400)).ljust(files._READ_AT_ONCE + beyond, b"\0")
+    file = saved(picture(300, 400)).ljust(files.READ_AT_ONCE + beyond, b"\0")
     recipe = v2.Compose([v2.RandomResizedCrop(224), *FINISH])
     plan = check(ImageFolder(folder_of(tmp_path, file), recipe, **({"loader": loader} if loader else {})), device)
-    assert (plan.decoder == "pillow") == (beyond or not has_window_decoder())
+    # An opened file that is too large to read at once is read to the end of its picture.
+    assert (plan.decoder == "pillow") == ((beyond and not loader) or not has_window_decoder())
 
 
 @pytest.mark.cuda
@@ -251,9 +252,11 @@ def test_a_clip_of_256_frames(beyond):
 def test_pillows_limit_on_pixels(tmp_path, beyond, device, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 300 * 400 - beyond)
     dataset = ImageFolder(folder_of(tmp_path, picture(300, 400)), v2.Compose([v2.RandomResizedCrop(224), *FINISH]))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        assert (check(dataset, device).decoder == "pillow") == (beyond or not has_window_decoder())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", Image.DecompressionBombWarning)
+        assert (check(dataset, device).decoder != "pillow") == has_window_decoder()
+    # Once for each image of the stock loader, and as often for ours.
+    assert sum(warning.category is Image.DecompressionBombWarning for warning in caught) == 2 * len(dataset) * beyond
 
 
 @pytest.mark.cuda

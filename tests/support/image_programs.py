@@ -63,6 +63,11 @@ def write_files(root, kinds=FILES, images=None):
     return root
 
 
+def decode_rgb(path, **options):
+    """Before torchvision 0.20, decode_image took no path."""
+    return torchvision.io.decode_image(torchvision.io.read_file(str(path)), torchvision.io.ImageReadMode.RGB, **options)
+
+
 def _in_with(path):
     with Image.open(path) as image:
         return image.convert("RGB")
@@ -81,6 +86,26 @@ def _drafted(path):
     return image
 
 
+class Remote:
+    """No more than Pillow asks of a file. It counts the bytes that it serves."""
+
+    def __init__(self, data):
+        self._file, self.served = io.BytesIO(data), 0
+        self.seek, self.tell = self._file.seek, self._file.tell
+
+    def read(self, size=None):
+        part = self._file.read(size)
+        self.served += len(part)
+        return part
+
+
+def _with_another_tile(path):
+    image = Image.open(path)
+    if image.format == "JPEG" and image.mode == "RGB":
+        image.tile = [type(image.tile[0])(*image.tile[0][:3], ("RGB", "RGB"))]
+    return image
+
+
 OPENERS = {
     "default_loader": default_loader,
     "path": Image.open,
@@ -88,8 +113,10 @@ OPENERS = {
     "closed": _loaded_then_closed,
     "bytes": lambda path: ImageOps.exif_transpose(Image.open(io.BytesIO(path.read_bytes()))),
     "draft": _drafted,
+    "remote": lambda path: Image.open(Remote(path.read_bytes())),
+    "another tile": _with_another_tile,
     "read_image": lambda path: torchvision.io.read_image(str(path)),
-    "decode_image": lambda path: torchvision.io.decode_image(str(path), "RGB", apply_exif_orientation=True),
+    "decode_image": lambda path: decode_rgb(path, apply_exif_orientation=True),
     "decode_jpeg": lambda path: torchvision.io.decode_jpeg(torchvision.io.read_file(str(path))),
     "real image": lambda path: Image.fromarray(np.array(Image.open(path))),
     "real tensor": lambda path: torch.from_numpy(np.array(default_loader(path))).permute(2, 0, 1),
@@ -163,6 +190,33 @@ def _set_pixel(image, draws):
     image.load()[0, 0] = 7
 
 
+def _read_after_a_change(image, draws):
+    pixels = image.load()
+    draws.choice([lambda: image.thumbnail((2, 2)), lambda: image.paste(7, (0, 0, 9, 9))])()
+    return Image.new(image.mode, (3, 3), pixels[0, 0])
+
+
+def _with_a_palette(image, draws):
+    grey = image.convert("L").resize((9, 9))
+    grey.putpalette([level * 7 % 256 for level in range(768)])
+    return grey.resize((5, 4)).convert("RGB")
+
+
+def _in_other_modes(work, draws):
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(draws.choice([torch.float32, torch.float64]))
+    try:
+        with torch.inference_mode(draws.random() < 0.5), torch.autocast("cpu", enabled=draws.random() < 0.5):
+            return work()
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _read_in_other_modes(tensor, draws):
+    _in_other_modes(lambda: tensor.amax().item(), draws)
+    tensor.numpy()[..., 0] = tensor.is_inference()
+
+
 def _assigned_to_data(tensor, draws):
     other = torch.empty(0, dtype=tensor.dtype)
     other.data = tensor
@@ -230,6 +284,9 @@ PILLOW_READS = {
     "pickle": lambda image, draws: pickle.loads(pickle.dumps(image)),
     "paint between": _painted_between,
     "threads": _from_two_threads,
+    "read after a change": _read_after_a_change,
+    "putpalette": _with_a_palette,
+    "to_tensor in other modes": lambda image, draws: _in_other_modes(lambda: to_tensor(image), draws).flip(-1),
 }
 SHARED_STEPS = {
     "RandomCrop": _composed(lambda t, draws: t.RandomCrop(3, draws.choice([None, 1]), padding_mode="edge")),
@@ -294,6 +351,10 @@ TENSOR_READS = {
     "wrap like": lambda x, draws: tv_tensors.wrap(torch.ones(1, 2, 2), like=tv_tensors.Image(x)),
     "dress like": lambda x, draws: torch.ones(1, 2, 2).as_subclass(type(x)) + 1,
     "tensor in threads": _from_two_threads,
+    "read in other modes": _read_in_other_modes,
+    "divide in other modes": lambda x, draws: _in_other_modes(lambda: x / 3, draws).clone(),
+    "signed zero": lambda x, draws: (1 / (x.float() * 0).neg()).clamp(-9, 9),
+    "change all eight bits": lambda x, draws: F2.posterize(x, 8).add_(1),
 }
 STEPS = {
     **{name: Step(Image.Image, run) for name, run in PILLOW_STEPS.items()},

@@ -6,7 +6,6 @@ which is what the shortcuts serve. It runs for two epochs. `python benchmarks se
 
 import contextlib
 import dataclasses
-import functools
 import random
 import tempfile
 import warnings
@@ -18,13 +17,13 @@ import numpy as np
 import recipes
 import simulated_gpu
 import torch
-from helpers import MEAN, STD, Bound, epochs_of, generator_states, photo
-from image_programs import FILES, SAMPLES, copied, copies, write_files
+from helpers import MEAN, STD, Bound, epochs_of, failed_checks, generator_states, photo
+from image_programs import FILES, SAMPLES, copied, copies, decode_rgb, write_files
+from meddling import MEDDLING
 from torch.utils._pytree import tree_flatten
 from torch.utils.data import DataLoader
 from torchvision import datasets
 from torchvision import transforms as v1
-from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from prefetch import Cache, CudaPrefetcher
@@ -106,6 +105,7 @@ class Program:
     device: str
     workers: int
     options: dict
+    meddling: str  # How the script has changed the libraries, or "".
 
 
 def program(seed):
@@ -132,7 +132,9 @@ def program(seed):
         "depth": draws.randint(1, 3),
     }
     look = draws.choice(["photo", "photo", *_LOOKS])
-    return Program(dataset, file, tuple(sizes), look, device, draws.choice([0, 0, 1, 2]), options)
+    workers = draws.choice([0, 0, 1, 2])
+    meddling = draws.choice(list(MEDDLING)) if draws.random() < 0.25 else ""
+    return Program(dataset, file, tuple(sizes), look, device, workers, options, meddling)
 
 
 def _stacked_if_alike(samples):
@@ -150,7 +152,7 @@ def _loader(made, root, images):
         stock.data, stock.targets = np.stack(images), list(range(SAMPLES))
         stock.transform, stock.target_transform = dataset.transform(), None
     else:
-        opener = {"loader": functools.partial(decode_image, mode="RGB")} if dataset.source == "decode_image" else {}
+        opener = {"loader": decode_rgb} if dataset.source == "decode_image" else {}
         is_ours = lambda path: Path(path).name[:-1] == made.file  # noqa: E731
         stock = datasets.ImageFolder(root.parent, dataset.transform(), is_valid_file=is_ours, **opener)
     is_plain = len(set(made.sizes)) == 1 or {"resized-crop", "resize-centre"} & set(dataset.ops)
@@ -191,8 +193,14 @@ def _two_epochs(loader, forgets=False):
         return error.with_traceback(None) if forgets else error
 
 
+def _meddled(made, loader):
+    start = MEDDLING.get(made.meddling, lambda transform: contextlib.nullcontext())
+    return start(getattr(loader.dataset, "transform", None))
+
+
 def _wrapped(made, root, images, options):
-    with CudaPrefetcher(_loader(made, root, images), made.device, **options) as prefetcher:
+    loader = _loader(made, root, images)
+    with _meddled(made, loader), CudaPrefetcher(loader, made.device, **options) as prefetcher:
         got = _two_epochs(prefetcher)
         return got, not isinstance(got, Exception) and bool(prefetcher.plan().offloaded)
 
@@ -205,12 +213,13 @@ def outcome(seed):
     with (
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(),
+        failed_checks() as fault,
         contextlib.ExitStack() as simulation,
         # Or else few of the small images would be recorded with no GPU.
         mock.patch("prefetch.images.record.recorder.FEWEST_PIXELS_ON_CPU", 0) if seed % 2 else contextlib.nullcontext(),
     ):
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "cuda-prefetch.*(Triton cannot run|lease report this)")
+        warnings.filterwarnings("error", "cuda-prefetch.*Triton cannot run")
         (root := Path(folder, "files")).mkdir()
         write_files(root, [made.file], images)
         stock = _loader(made, root, images)
@@ -218,15 +227,17 @@ def outcome(seed):
             # A stock worker shares a tensor's memory, so the dataset's later changes to it would reach the batch.
             stock.collate_fn = lambda samples, collate=stock.collate_fn: copied(collate(samples))
         if made.options["seed"] is None:
-            want = _two_epochs(stock, forgets=True)
+            with _meddled(made, stock):
+                want = _two_epochs(stock, forgets=True)
         else:  # The draws are then the prefetcher's own, and the stock code makes the pixels.
-            with CudaPrefetcher(stock, "cpu", offload=False, seed=seed) as unchanged:
+            with _meddled(made, stock), CudaPrefetcher(stock, "cpu", offload=False, seed=seed) as unchanged:
                 want = _two_epochs(unchanged)
         if simulates:
             simulation.enter_context(simulated_gpu.running())
         got, has_moved = _wrapped(made, root, images, made.options)
         if "nothing can move" in str(got if isinstance(got, Exception) else ""):
             got, has_moved = _wrapped(made, root, images, {**made.options, "offload": "auto"})
+        assert not fault.value, fault.value.decode()
         if isinstance(want, Exception):
             assert type(got) is type(want), f"{got!r:.300} for {want!r:.300}"
             return "refused"

@@ -33,6 +33,11 @@ def _is_near(values: np.ndarray, line: np.ndarray) -> bool:
     return bool(np.abs(values - line).max() <= 8 * np.finfo(np.float32).eps * np.abs(line).max())
 
 
+def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """0.0 equals -0.0, but dividing by them does not give the same."""
+    return one.dtype == other.dtype and torch.equal(*(side.contiguous().view(torch.uint8) for side in (one, other)))
+
+
 def _remember(known: dict[Hashable, Any], key: Hashable | None, value: Any) -> None:
     if key is not None:
         if len(known) >= _MOST_REMEMBERED:
@@ -89,7 +94,7 @@ class Levels:
         levels = self._next.get(key)
         if levels is None:
             table = function(self.table.clone()).as_subclass(torch.Tensor)
-            same = (old for old in (self, *RAW.values()) if table.dtype == old.dtype and torch.equal(table, old.table))
+            same = (old for old in (self, *RAW.values()) if _has_same_bits(table, old.table))
             levels = next(same, None) or Levels(table, 256 if table.is_floating_point() else self.used)
             _remember(self._next, key, levels)
         return levels

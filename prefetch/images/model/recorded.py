@@ -61,13 +61,20 @@ class Call(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    default_dtype: torch.dtype | None = None  # torch's, when the call was recorded.
 
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def __call__(self, image: Any) -> Any:
-        return self.function(image, *self.args, **self.kwargs)
+        if self.default_dtype is None or (present := torch.get_default_dtype()) is self.default_dtype:
+            return self.function(image, *self.args, **self.kwargs)
+        torch.set_default_dtype(self.default_dtype)
+        try:
+            return self.function(image, *self.args, **self.kwargs)
+        finally:
+            torch.set_default_dtype(present)
 
 
 class RecordedImage(NamedTuple):

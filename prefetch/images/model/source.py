@@ -20,6 +20,7 @@ class ImageSource:
     width: int
     channels: int
     held = 0  # The bytes of decoded pixels that only this object keeps alive.
+    has_plain_header = False  # Whether Pillow would surely open its file with no error and no warning.
 
     @property
     def whole(self) -> Window:

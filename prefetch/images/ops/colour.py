@@ -110,7 +110,7 @@ def posterize(recorded: RecordedImage, bits: int) -> RecordedImage:
         return convert.pointwise(recorded, bits)
     if not isinstance(bits, int) or not 1 <= bits <= 8:
         raise Unsupported("keeps a number of bits outside 1 to 8")
-    return _push(recorded, POSTERIZE, 256 - (256 >> bits))
+    return recorded if bits == 8 else _push(recorded, POSTERIZE, 256 - (256 >> bits))
 
 
 def solarize(recorded: RecordedImage, threshold: float) -> RecordedImage:
@@ -196,11 +196,11 @@ def kernel(
         green = blend(base, green, amount, arithmetic, FLOATS)
         blue = blend(base, blue, amount, arithmetic, FLOATS)
     elif kind == HUE:
-        if FLOATS or arithmetic != PILLOW:
+        if True if FLOATS else arithmetic != PILLOW:
             red, green, blue = tensor_kernel(red, green, blue, amount, arithmetic, FLOATS)
         else:
             red, green, blue = pillow_kernel(red, green, blue, amount.to(tl.int32))
-    elif FLOATS or kind == GREY:
+    elif True if FLOATS else kind == GREY:
         red = grey(red, green, blue, arithmetic, FLOATS)
         green, blue = red, red
     elif kind == POSTERIZE:

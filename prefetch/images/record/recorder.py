@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ..._patching import Original, Switch
+from ..._stock_code import Skipped, stock_code
 from ...monitor.stats import BatchStats
 from ..explain.notes import Names, Notes
-from ..model.recorded import Call, Lowering, RecordedImage, TooInexact, Unsupported
+from ..model.recorded import PIL, Call, Lowering, RecordedImage, TooInexact, Unsupported
 from ..model.shortcut import Shortcut
 from ..model.unhooked import SWITCH, Unhooked, unhooked
 from ..run import large_images
@@ -37,6 +39,13 @@ active: Switch[Recorder] = SWITCH
 FEWEST_PIXELS_ON_CPU = 100 * 100
 # Each image repeats the steps that it shares with others. Past this many, those are computed once instead.
 _MOST_REPEATS_ON_CPU, _MOST_REPEATS_ON_DEVICE = 2, 16
+# What the sources and the back ends call in place of a recorded function. A script's version would show in the pixels.
+_CALLED_INSTEAD = (
+    (Image.Image, "convert", "copy", "crop", "paste", "resize", "tobytes"),
+    (Image, "fromarray", "frombytes", "new"),
+    (torch, "from_numpy"),
+    (np, "array", "asarray"),
+)
 
 
 class Recording:
@@ -140,6 +149,10 @@ class Recorder:
         """The image one call further on. Raises Unsupported if the call has to be made for real."""
         active.value = None
         try:
+            require_stock(call.function)
+            if recorded.form != PIL and torch.is_autocast_enabled("cpu"):
+                raise Unsupported("runs under torch.autocast; call it outside")
+            call = Call(call.function, call.args, call.kwargs, torch.get_default_dtype())
             result = large_images.kept_small(recorded.lowered(lowering, call))
         except Unsupported as error:
             self.stats.kept_exact |= isinstance(error, TooInexact)
@@ -156,6 +169,16 @@ class Recorder:
             if count > (_MOST_REPEATS_ON_CPU if self.settings.exact else _MOST_REPEATS_ON_DEVICE):
                 raise Unsupported("makes many images of one that is already augmented; crop first, and then augment")
         return result
+
+
+def replaced_for(skipped: Skipped) -> str:
+    """What the script has replaced that stands in the way of recording this function, or ""."""
+    return stock_code(skipped, *_CALLED_INSTEAD).replaced()
+
+
+def require_stock(skipped: Skipped) -> None:
+    if name := replaced_for(skipped):
+        raise Unsupported(f"depends on {name}, which has been replaced; do that work in a transform instead")
 
 
 _IMMUTABLE = {int, float, bool, str, type(None)}

@@ -22,13 +22,11 @@ from ..model.unhooked import Unhooked
 from .cache.reader import CacheReader
 from .decoding import Decoding
 from .jpeg import Jpeg, has_window_decoder, is_surely_upright
+from .opened import READ_AT_ONCE, Contents, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
 # format, and for one whose decoding could fail.
 Opener = Callable[[bytes, bool, Decoding], ImageSource | None]
-
-# A larger file is left to Pillow, which can refuse it by its header without reading it all.
-_READ_AT_ONCE = 64 << 20
 
 
 def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
@@ -63,33 +61,37 @@ class Files:
     def end_batch(self) -> None:
         self._decoding.end_batch()
 
+    def note_failure(self, error: Exception, path: Any) -> None:
+        """The error goes on as it is, for the dataset's own `except`. The reader renames what gets out."""
+        self._failure = (error, os.fsdecode(path) if isinstance(path, (bytes, os.PathLike)) else str(path))
+
     def as_rgb(self, path: Any) -> ImageSource | Image.Image:
-        """For torchvision's pil_loader. It raises what that would raise."""
+        """For torchvision's pil_loader. It raises and warns as that would."""
         if self.cache is not None and (cached := self.cache.as_rgb(path)) is not None:
             return cached
-        stats, started = self._decoding.stats, time.perf_counter()
-        try:
-            with open(path, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_size > _READ_AT_ONCE:
-                    return self._by_pillow(io.BufferedReader(file))
-                data = file.readall()
-            stats.read += time.perf_counter() - started
-            for opener in self._openers.values() if self.is_lazy else ():
-                source = opener(data, True, self._decoding)
-                if source is not None and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf):
-                    return source
-            return self._by_pillow(_Named(data, path))
-        except Exception as error:
-            # It goes on as it is, for the dataset's own `except`. The reader renames what gets out.
-            self._failure = (error, os.fsdecode(path))
-            raise
+        started = time.perf_counter()
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > READ_AT_ONCE:
+                return self._by_pillow(io.BufferedReader(file), None)
+            data = file.readall()
+        self._decoding.stats.read += time.perf_counter() - started
+        source = None
+        for opener in self._openers.values() if self.is_lazy else ():
+            source = source or opener(data, True, self._decoding)
+        if source and source.has_plain_header and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf):
+            return source
+        return self._by_pillow(_Named(data, path), source)
 
-    def _by_pillow(self, file: BinaryIO) -> Image.Image:
+    def _by_pillow(self, file: BinaryIO, source: ImageSource | None) -> ImageSource | Image.Image:
+        """If there is a source, Pillow need only accept the header."""
         started = time.perf_counter()
         with Unhooked():
-            image = Image.open(file).convert("RGB")
+            image = Image.open(file)
+            if source is not None and type(image) in self._openers and image.size == (source.width, source.height):
+                return source
+            converted = image.convert("RGB")
         self._decoding.stats.add_decoding("pillow", started)
-        return image
+        return converted
 
     def path_of(self, error: BaseException) -> str | None:
         failure, self._failure = self._failure, None
@@ -97,16 +99,23 @@ class Files:
 
     def of_opened(self, image: ImageFile.ImageFile) -> ImageSource | None:
         """For what Image.open gave, in place of loading it."""
-        if self.cache is not None and (cached := self.cache.of_file(image)) is not None:
-            return cached
+        contents = Contents(image)
+        source = (self.cache and self.cache.of_file(image, contents)) or self._late(image, contents)
+        if source is None:
+            contents.give_back()
+        return source
+
+    def _late(self, image: ImageFile.ImageFile, contents: Contents) -> ImageSource | None:
         opener = self._openers.get(type(image))
-        # After draft(), Pillow decodes at another scale or in another mode.
-        if opener is None or not self.is_lazy or image.decoderconfig or image.mode not in ("RGB", "L"):
+        if opener is None or not self.is_lazy or image.mode not in ("RGB", "L") or not loads_as_usual(image):
+            return None
+        # A script may have told the decoder otherwise.
+        if image.format == "JPEG" and image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]:
             return None
         started = time.perf_counter()
-        data = _contents(image.fp)
+        data = contents()
         self._decoding.stats.read += time.perf_counter() - started
-        source = None if data is None else opener(data, image.mode == "RGB", self._decoding)
+        source = opener(data, image.mode == "RGB", self._decoding)
         return source if source is not None and (source.width, source.height) == image.size else None
 
     def of_jpeg(self, data: bytes, *, as_rgb: bool, turns: bool) -> ImageSource | None:
@@ -126,14 +135,3 @@ class _Named(io.BytesIO):
 
     def __repr__(self) -> str:
         return repr(os.fsdecode(self._path))
-
-
-def _contents(file: Any) -> bytes | None:
-    if type(file) is io.BytesIO:
-        return file.getvalue()
-    if not isinstance(file, io.IOBase) or not file.seekable():
-        return None
-    if isinstance(file, io.BufferedReader) and isinstance(file.raw, io.FileIO) and file.seek(0, 2) > _READ_AT_ONCE:
-        return None
-    file.seek(0)
-    return file.read(-1 if isinstance(file, io.BufferedReader) else _READ_AT_ONCE)  # type: ignore[call-arg]

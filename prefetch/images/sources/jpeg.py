@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, features
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ..model.launch import PACKED, Placed, interleaved
 from ..model.payload import Payload
@@ -24,7 +25,10 @@ _jpeg: Any = None
 if importlib.util.find_spec("prefetch._jpeg") and features.check_feature("libjpeg_turbo"):
     _jpeg = importlib.import_module("prefetch._jpeg")
 
-_EXIF, _FRAMES, _SCAN = 0xE1, (0xC0, 0xC1), 0xDA
+_JFIF, _EXIF, _FRAMES, _SCAN = 0xE0, 0xE1, (0xC0, 0xC1), 0xDA
+# Tables, the restart interval and comments. The probe has checked all that Pillow checks of them.
+_WITHOUT_METADATA = (*_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE)
+_JFIF_BYTES = 14
 # EXIF's orientation tag in both byte orders: its number, and the whole entry for an upright image.
 _ORIENTATIONS = ((b"\x01\x12", b"\x01\x12\0\x03\0\0\0\x01\0\x01"), (b"\x12\x01", b"\x12\x01\x03\0\x01\0\0\0\x01\0"))
 
@@ -39,6 +43,14 @@ def _segments(plain: bytes) -> Iterator[tuple[int, int, int]]:
         end = at + 2 + int.from_bytes(plain[at + 2 : at + 4], "big")
         yield plain[at + 1], at + 4, end
         at = end
+
+
+def scan_start(data: bytearray) -> int:
+    """Where the header ends, with any thumbnail in it, or 0 if that lies beyond these first bytes of the file."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _SCAN:
+        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return at if at + 4 <= len(data) else 0
 
 
 def _channels_of(plain: bytes) -> int:
@@ -66,6 +78,13 @@ class Jpeg(ImageSource):
         """None unless it is a JPEG whose decoding cannot fail."""
         size = _jpeg.probe(data)
         return None if size is None else cls(data, size[0], size[1], 3 if as_rgb else _channels_of(data), decoding)
+
+    @property
+    def has_plain_header(self) -> bool:  # type: ignore[override]
+        return all(
+            marker in _WITHOUT_METADATA or (marker == _JFIF and end - start >= _JFIF_BYTES)
+            for marker, start, end in _segments(self.data)
+        )
 
     def _by_pillow(self) -> Image.Image:
         started, mode = time.perf_counter(), "RGB" if _channels_of(self.data) == 3 else "L"
@@ -102,4 +121,4 @@ class Jpeg(ImageSource):
         return self._by_pillow() if kept is None else kept.copy()
 
     def info(self) -> dict[Any, Any]:
-        return Image.open(io.BytesIO(self.data)).info
+        return JpegImageFile(io.BytesIO(self.data)).info

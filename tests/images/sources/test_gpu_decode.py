@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from helpers import assert_matches_unwrapped, assert_same, epochs_of, photo, picture
+from helpers import DECODES_ON_GPU, assert_matches_unwrapped, assert_same, epochs_of, photo, picture
 from jpegs import encoded, mutated, saved, small_files
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -16,7 +16,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.io import decode_image
 
-pytest.importorskip("triton")
+if not DECODES_ON_GPU:
+    pytest.skip("needs Triton 3.3", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 

@@ -4,11 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from helpers import picture
+from helpers import DECODES_ON_GPU, picture
 from jpegs import SAMPLINGS, encoded, never_resynchronising, random_window, saved, small_files, whole
 from PIL import Image
 
-pytest.importorskip("triton")
+if not DECODES_ON_GPU:
+    pytest.skip("needs Triton 3.3", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 

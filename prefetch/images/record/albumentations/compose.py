@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...._stock_code import is_stock
 from ....monitor.stats import CPU, HELD, BatchStats
 from ..._private import albumentations_method
 from ...model.recorded import Unsupported
@@ -35,6 +36,7 @@ Data = dict[str, Any]
 # The last release. Its transforms' insides are read here, and a later one under its name is another library.
 _VERSION = "2.0.8"
 _CONTAINERS = ("Compose", "Sequential", "OneOf", "OneOrOther", "SomeOf", "RandomOrder")
+_SKIPPED = ("__call__", "apply", "apply_to_mask")
 _ENDS_IN_ARRAYS = (
     "the albumentations Compose returns NumPy arrays, which cannot wait for the GPU; end that same Compose "
     "with ToTensorV2()"
@@ -43,14 +45,14 @@ _ENDS_IN_ARRAYS = (
 
 def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *args: Any, **data: Any) -> Data:
     """The hook on Compose.__call__."""
-    stats = recorder.stats
+    stats, version = recorder.stats, sys.modules["albumentations"].__version__
     started, itemised = time.perf_counter(), stats.itemised()
     try:
         with Unhooked():
-            leaves = _leaves(transform)
+            leaves = _leaves(transform) if version == _VERSION else list(transform.transforms)
             for leaf in leaves:  # So that plan() lists them in order, whichever of them this sample draws.
                 stats.transforms.setdefault(type(leaf).__name__, set())
-            where, reason = _why_not_recorded(recorder, transform, leaves)
+            where, reason = _why_not_recorded(recorder, version, transform, leaves)
             if reason or args:
                 for leaf in leaves:
                     stats.place(type(leaf).__name__, where, reason)
@@ -60,14 +62,15 @@ def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *
         stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
 
 
-def _why_not_recorded(recorder: Recorder, transform: Any, leaves: list[Any]) -> tuple[str, str]:
+def _why_not_recorded(recorder: Recorder, version: str, transform: Any, leaves: list[Any]) -> tuple[str, str]:
     if recorder.settings.why_off or recorder.settings.exact:
         return CPU, recorder.settings.why_off or "without a GPU, OpenCV is the quickest way to run albumentations"
-    version = sys.modules["albumentations"].__version__
     if version != _VERSION:
         return HELD, f"albumentations is at {version}, and only {_VERSION} can move; install that"
     if not _is_container(transform):
         return HELD, f"{type(transform).__name__} has code of its own; use a plain Compose, without save_applied_params"
+    if not is_stock(transform, "__call__"):
+        return HELD, "a method of albumentations' Compose has been replaced; do that work in a transform instead"
     if not any(_name(leaf) == "ToTensorV2" for leaf in reversed(leaves)):
         return HELD, _ENDS_IN_ARRAYS
     return "", ""
@@ -126,7 +129,7 @@ class _Run:
         name, base = _name(transform), sys.modules["albumentations"].BasicTransform
         kind = type(transform)
         draws_as_usual = kind.__call__ is base.__call__ and kind.should_apply is base.should_apply
-        if not draws_as_usual or transform.replay_mode or transform.deterministic:
+        if not draws_as_usual or transform.replay_mode or transform.deterministic or not is_stock(transform, *_SKIPPED):
             return self._on_cpu(transform, data)
         transform.params = {}
         if not transform.should_apply(force_apply=data.pop("force_apply", False)):

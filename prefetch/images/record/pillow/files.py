@@ -9,6 +9,7 @@ from PIL import ImageFile
 
 from ...._patching import Original
 from ...model.unhooked import unhooked
+from ...sources.opened import Contents
 from ..recorder import Recorder
 from .lazy_images import PixelAccess, image_recording, load_lazily
 
@@ -18,7 +19,7 @@ def open_image(recorder: Recorder, original: Original, /, *args: Any, **kwargs: 
     image = unhooked(original, *args, **kwargs)
     recorder.stats.read += time.perf_counter() - started
     if cache is not None and cache.is_too_large(image):  # Its size has to be the smaller one from the start.
-        if (cached := cache.of_file(image)) is None:
+        if (cached := cache.of_file(image, Contents(image))) is None:
             return cache.shrunk(image)
         load_lazily(image, cached)
     return image

@@ -26,6 +26,8 @@ _READ_INFO = "_prefetch_read_info"
 
 
 class ImageRecording(Recording):
+    pixels: Any = None  # Pillow's own, once they are computed. The image may since have been given others.
+
     def __init__(self, recorded: RecordedImage, names: Names = ()) -> None:
         self.recorded, self.names = recorded, names
 
@@ -37,6 +39,14 @@ class ImageRecording(Recording):
 
     def make(self) -> Image.Image:
         return stock_result(self.recorded)
+
+    def computed(self) -> Any:
+        if self.pixels is None:
+            with Unhooked():
+                real = self.make()
+                # If two threads race, both go on with the first one's pixels.
+                vars(self).setdefault("pixels", real.im.copy() if real.readonly else real.im)
+        return self.pixels
 
 
 class _Fallback:
@@ -66,10 +76,7 @@ def make_real(image: Image.Image) -> None:
     fields = image.__dict__
     recording = fields.get(_RECORDING)
     if recording is not None and PILLOW_PIXELS not in fields:
-        with Unhooked():
-            real = recording.make()
-            # If two threads race, both go on with the first one's pixels.
-            fields.setdefault(PILLOW_PIXELS, (real.copy() if real.readonly else real).im)
+        fields.setdefault(PILLOW_PIXELS, recording.computed())
         _read_info(image)
     fields.pop(_RECORDING, None)
 
@@ -123,7 +130,9 @@ def load_lazily(file: Image.Image, source: ImageSource) -> None:
 def image_recording(image: Any) -> ImageRecording | None:
     """The recording of a lazy image that nobody has computed, and so nobody has changed."""
     fields = getattr(image, "__dict__", None)
-    return fields.get(_RECORDING) if fields and PILLOW_PIXELS not in fields else None
+    if not fields or PILLOW_PIXELS in fields or fields.get("palette") is not None:  # putpalette() reads no pixels.
+        return None
+    return fields.get(_RECORDING)
 
 
 def may_be_transparent(image: Image.Image) -> bool:
@@ -132,15 +141,16 @@ def may_be_transparent(image: Image.Image) -> bool:
 
 
 class PixelAccess:
-    """What load() returns for a lazy image. Most callers drop it unused."""
+    """What load() returns for a lazy image. Like Pillow's, it stays with the pixels that the image has now."""
 
     def __init__(self, image: Image.Image) -> None:
-        self._image = image
+        self._image, self._recording = image, vars(image)[_RECORDING]
         self._real: Any = None
 
     def _access(self) -> Any:
         if self._real is None:
-            self._real = self._image.im.pixel_access(0)
+            _on_pixels_read(self._image)
+            self._real = self._recording.computed().pixel_access(0)
         return self._real
 
     def __getitem__(self, xy: Any) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 from PIL import Image, ImageFile
 
 from ...._patching import Handler, Original
+from ...._stock_code import is_stock
 from ..._private import can_defer_pillow
 from ...model.recorded import PIL, Call, Lowering, RecordedImage, Unsupported
 from ...model.unhooked import Unhooked, unhooked
 from ...ops import box_blur, colour, convert, geometry, warp
 from ...run.large_images import is_oversized
 from ...sources.memory import InMemory, snapshot
-from ..recorder import Recorder, frozen
+from ..recorder import Recorder, frozen, replaced_for
 from .lazy_images import ImageRecording, PixelAccess, image_recording, lazy_image_for, make_real, may_be_transparent
 
 
@@ -82,6 +83,7 @@ def _starting_after(recorder: Recorder, original: Original, image: Any, /, *args
     result = unhooked(original, image, *args, **kwargs)
     if (
         not can_start_image(result)
+        or replaced_for(original)
         or not can_defer_pillow()
         or not recorder.is_worth_starting(result.width * result.height)
     ):
@@ -120,7 +122,7 @@ def transform(recorder: Recorder, original: Original, image: Any, /, *args: Any,
 
 
 def filter_image(recorder: Recorder, original: Original, image: Any, /, filter: Any) -> Any:
-    if type(filter).__module__ != "PIL.ImageFilter":
+    if type(filter).__module__ != "PIL.ImageFilter" or not is_stock(filter, "filter"):
         return original(image, filter)
     return _record_filter(recorder, original, image, _copy_of(filter))
 
@@ -138,8 +140,10 @@ def point(recorder: Recorder, original: Original, image: Any, /, lut: Any, mode:
     return _record_point(recorder, original, image, table)
 
 
-def _for_a_copy(recorder: Recorder, image: Any) -> ImageRecording | None:
+def _for_a_copy(recorder: Recorder, original: Original, image: Any) -> ImageRecording | None:
     """Outside a Compose, a real image that is copied or converted is seldom on its way to a tensor."""
+    if replaced_for(original):
+        return None
     return (
         start_image(recorder, image)
         if recorder.notes.step is not None and recorder.records
@@ -148,7 +152,7 @@ def _for_a_copy(recorder: Recorder, image: Any) -> ImageRecording | None:
 
 
 def copy_image(recorder: Recorder, original: Original, image: Any) -> Any:
-    recording = _for_a_copy(recorder, image)
+    recording = _for_a_copy(recorder, original, image)
     return (
         original(image)
         if recording is None
@@ -162,7 +166,9 @@ def _to_mode(recorded: RecordedImage, mode: str) -> RecordedImage:
 
 def convert_image(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = args[0] if args else kwargs.get("mode")
-    recording = _for_a_copy(recorder, image) if len(args) + len(kwargs) == 1 and mode in ("RGB", "L") else None
+    recording = (
+        _for_a_copy(recorder, original, image) if len(args) + len(kwargs) == 1 and mode in ("RGB", "L") else None
+    )
     if recording is None or (mode != image.mode and (not recorder.records or may_be_transparent(image))):
         return original(image, *args, **kwargs)
     recorded, names = recording.recorded, recording.names

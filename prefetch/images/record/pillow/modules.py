@@ -10,7 +10,7 @@ from ...._patching import Handler, Original
 from ...model.recorded import Call, Lowering, RecordedImage, Unsupported
 from ...model.unhooked import Unhooked, unhooked
 from ...ops import colour, geometry, sharpen, tone
-from ..recorder import Recorder, frozen
+from ..recorder import Recorder, frozen, replaced_for
 from .lazy_images import ImageRecording, image_recording, lazy_image_for, may_be_transparent
 from .methods import can_start_image, extended, recording_by, start_image
 
@@ -76,6 +76,7 @@ def enhancer(name: str) -> Handler:
     def handler(recorder: Recorder, original: Original, self: Any, /, image: Any) -> None:
         is_plain = can_start_image(image) and not may_be_transparent(image) and (name, image.mode) != ("Color", "L")
         loads_later = name == "Brightness" and getattr(image, "tile", None)  # And so raises later, if it is damaged.
+        is_plain = is_plain and not replaced_for((getattr(ImageEnhance, name), "__init__", "enhance"))
         recording = start_image(recorder, image) if is_plain and not loads_later else None
         if recording is None:
             return original(self, image)
@@ -111,7 +112,7 @@ def _is_input_of(degenerate: _Degenerate, image: Any) -> bool:
 
 def blend(recorder: Recorder, original: Original, /, im1: Any, im2: Any, alpha: float) -> Any:
     degenerate = image_recording(im1)
-    if im1 is im2 and can_start_image(im1):  # ImageEnhance.Color, for a grey image.
+    if im1 is im2 and can_start_image(im1) and not replaced_for(original):  # ImageEnhance.Color, for a grey image.
         return im1.copy()
     if type(degenerate) is not _Degenerate or not recorder.records or not _is_input_of(degenerate, im2):
         return original(im1, im2, alpha)

@@ -36,6 +36,7 @@ class TensorRecording(Recording):
 
     def __init__(self, recorded: RecordedTensor, names: Names) -> None:
         self.recorded, self.names = recorded, names
+        self.is_inference = torch.is_inference_mode_enabled()
 
     def images(self) -> list[RecordedImage]:
         return self.recorded.images
@@ -61,12 +62,14 @@ class TensorRecording(Recording):
         if parent.aliases is None:
             parent.aliases = _Aliases(parent.recorded, [weakref.ref(parent)])
         self.aliases, self.path = parent.aliases, (*parent.path, call)
+        self.is_inference = parent.is_inference
         self.aliases.members.append(weakref.ref(self))
 
     def real_value(self) -> torch.Tensor:
         if self.value is None:
             members, aliases = self.sharers(), self.aliases
-            with Unhooked():
+            # In the modes in which the stock tensor would have been made, and not in those of whoever reads it.
+            with Unhooked(), torch.inference_mode(self.is_inference), torch.autocast("cpu", enabled=False):
                 is_alone = aliases is None or len(members) == 1
                 values = [_computed(self.recorded)] if is_alone else _values_of(aliases.root, members)  # type: ignore[union-attr]
             with _publishing:  # If two threads race, both go on with the first one's values.

@@ -24,6 +24,7 @@ from ...sources.cache.images import Decoded
 from ...sources.cache.max_side import shrunk_array
 from ...sources.cache.reader import CacheReader
 from ...sources.memory import ArrayBatch
+from ...sources.opened import opens_as_usual
 from ..pillow.lazy_images import lazy_image
 
 _LOADERS = (folder.default_loader, folder.pil_loader)
@@ -109,6 +110,8 @@ class KnownDataset:
 
     def _files(self, dataset: datasets.DatasetFolder, rows: np.ndarray) -> tuple[SourceBatch, Any] | None:
         if rows.max() >= len(dataset.samples):
+            return None
+        if not opens_as_usual(dataset.loader):
             return None
         paths, labels = zip(*[dataset.samples[row] for row in rows.tolist()])
         images = self._cache.all_as_rgb(paths)

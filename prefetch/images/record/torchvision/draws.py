@@ -10,14 +10,17 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from ..._private import log_ratio_of
+from ...._stock_code import stock_code
+from ..._private import V2_MAKE_PARAMS, log_ratio_of
 from ...model.view import COPY, Axis, View
 from ...ops.geometry import pillow_goes_down_first
 
@@ -34,6 +37,18 @@ OTHER_DRAWS = "our crops and flips differ from those that the transforms draw"
 _ATTEMPTS = 10  # RandomResizedCrop's, of two numbers each.
 
 Box = tuple[int, int, int, int]  # Top, left, height, width.
+
+
+class SkippedSteps:
+    """Transforms that are not called for every image, and Pillow's methods, which version 2 reaches through a table."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self._steps = steps
+        calls = [(kind, "__call__", "forward") for kind in map(type, steps)]
+        self._code = stock_code(*calls, (Image.Image, "crop", "resize", "transpose"))
+
+    def are_stock(self) -> bool:
+        return not self._code.replaced() and not any(map(self._code.is_changed_on, self._steps))
 
 
 class _Numbers:
@@ -219,7 +234,10 @@ def box_fault(crop: Any) -> str:
         for height, width in itertools.product((3, 50, 333, 4001), repeat=2):
             image = torch.empty(1, height, width, device="meta")
             is_v2 = isinstance(crop, v2.Transform)
-            theirs = crop.make_params([image]).values() if is_v2 else crop.get_params(image, crop.scale, crop.ratio)
+            if is_v2:
+                theirs = getattr(crop, V2_MAKE_PARAMS)([image]).values()
+            else:
+                theirs = crop.get_params(image, crop.scale, crop.ratio)
             if tuple(theirs) != ours.box(height, width):
                 return OTHER_DRAWS
         return ""

@@ -1,59 +1,79 @@
-"""Catches torchvision's reading of files, so that a source can take the place of their pixels."""
+"""Catches torchvision's and TorchCodec's reading of files, so that a source can take the place of their pixels."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from PIL import Image
-from torchvision.io import ImageReadMode
+from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.transforms import functional as v1
 
 from ...._patching import Original
-from ...model.recorded import PIL, Call, RecordedImage
+from ...model.recorded import PIL, Call, RecordedImage, Unsupported
 from ...model.shortcut import Shortcut
+from ...model.source import ImageSource
 from ...ops import convert
 from ...sources.cache.images import Decoded
 from ...sources.jpeg import has_window_decoder
+from ...sources.opened import opens_as_usual
 from ..pillow.lazy_images import lazy_image
 from ..recorder import Recorder
 from ..tensor.lazy_tensors import lazy_tensor_for
 
-_OUR_DECODER = Shortcut("torchvision decodes whole images, and the cache keeps none of them")
+_OUR_DECODER = Shortcut("that library decodes whole images, and the cache keeps none of them")
+_UNCHANGED, _RGB = 0, 3  # ImageReadMode's, which torchvision means to remove.
 
 
 def pil_loader(recorder: Recorder, original: Original, /, path: Any) -> Image.Image:
     """Most callers never look at the metadata, so this way does not even parse it."""
-    found = recorder.files.as_rgb(path)
-    return found if isinstance(found, Image.Image) else lazy_image(found)
+    try:
+        found = recorder.files.as_rgb(path) if opens_as_usual(original) else original(path)
+    except Exception as error:
+        recorder.files.note_failure(error, path)
+        raise
+    return lazy_image(found) if isinstance(found, ImageSource) else found
 
 
-def _decoding_fault(decode: Original) -> str:
-    """torchvision may have been built with another JPEG library."""
+def _decoding_fault(decode: Callable[[torch.Tensor, int], torch.Tensor]) -> str:
+    """It may have been built with another JPEG library."""
     file = io.BytesIO()
     Image.frombytes("RGB", (24, 24), bytes(n * n % 251 for n in range(24 * 24 * 3))).save(file, "JPEG")
-    theirs = decode(torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), ImageReadMode.RGB.value, False)
-    agrees = theirs.permute(1, 2, 0).numpy().tobytes() == Image.open(file).tobytes()
-    return "" if agrees else "torchvision's JPEG decoder gives other pixels than Pillow's"
+    theirs = decode(torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), _RGB)
+    agrees = theirs.permute(1, 2, 0).numpy().tobytes() == JpegImageFile(io.BytesIO(file.getvalue())).tobytes()
+    return "" if agrees else "the JPEG decoder behind decode_image gives other pixels than Pillow's"
 
 
 def decode_image(recorder: Recorder, original: Original, /, data: Any, mode: int, turns: bool = False) -> Any:
     """The operator behind torchvision's decode_image, read_image and decode_jpeg."""
+    return _decoded(recorder, original, lambda *call: original(*call, turns), data, mode, turns=turns)
+
+
+def decode_by_torchcodec(recorder: Recorder, original: Original, /, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """It always applies the EXIF orientation."""
+    if len(args) != 1 or kwargs:
+        return original(data, *args, **kwargs)
+    return _decoded(recorder, original, original, data, args[0], turns=True)
+
+
+def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any, mode: int, *, turns: bool) -> Any:
     is_file = type(data) is torch.Tensor and data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu
-    is_whole = mode in (ImageReadMode.UNCHANGED.value, ImageReadMode.RGB.value)
     files = recorder.files
     is_lazy = files.is_lazy and recorder.records
-    is_wanted = is_file and is_whole and (is_lazy or files.cache is not None) and has_window_decoder()
-    if is_wanted and _OUR_DECODER.allows(original, lambda: _decoding_fault(original)):
-        source = files.of_jpeg(data.numpy().tobytes(), as_rgb=mode == ImageReadMode.RGB.value, turns=turns)
+    is_wanted = is_file and mode in (_UNCHANGED, _RGB) and (is_lazy or files.cache is not None) and has_window_decoder()
+    if is_wanted and _OUR_DECODER.allows(operator, lambda: _decoding_fault(decode)):
+        source = files.of_jpeg(data.numpy().tobytes(), as_rgb=mode == _RGB, turns=turns)
         if source is not None and is_lazy:
             call = Call(v1.pil_to_tensor, (), {})
-            return lazy_tensor_for(recorder.lowered(RecordedImage.of(source, PIL), convert.pil_to_tensor, call))
+            with contextlib.suppress(Unsupported):
+                return lazy_tensor_for(recorder.lowered(RecordedImage.of(source, PIL), convert.pil_to_tensor, call))
         if isinstance(source, Decoded):
             return torch.from_numpy(source.read(source.whole).copy()).permute(2, 0, 1)
     started = time.perf_counter()
-    image = original(data, mode, turns)
+    image = decode(data, mode)
     recorder.stats.add_decoding("pillow", started)
     return image if files.cache is None else files.cache.shrunk_tensor(image, data)

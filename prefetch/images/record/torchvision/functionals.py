@@ -20,7 +20,7 @@ from ...ops import convert
 from ...sources.memory import InMemory
 from ..pillow.lazy_images import ImageRecording, lazy_image_for, may_be_transparent
 from ..pillow.methods import extended, recording_by, start_image
-from ..recorder import Recorder, active, frozen
+from ..recorder import Recorder, active, frozen, replaced_for, require_stock
 from ..tensor.calls import for_real, has_channels, is_plain, mapped, start_tensor
 from ..tensor.lazy_tensors import lazy_tensor, lazy_tensor_for, live_tensor_recording, real, tensor_recording, view_of
 from ..tensor.masks import start_mask
@@ -74,6 +74,7 @@ def _on_tensor(
     if name == "erase" and args[4:5] and args[4] is tensor:  # Version 1 found no rectangle.
         return tensor if in_place else tensor.clone()
     try:
+        require_stock(original)
         call = Call(functional, frozen(args), kwargs and frozen(kwargs))
         if is_mask:
             on_a_plane = call._replace(function=masks.on_a_plane(functional, original))
@@ -196,7 +197,7 @@ def to_pil_image(recorder: Recorder, original: Original, tensor: Any, /, mode: s
 def mix(recorder: Recorder, original: Original, transform: Any, /, inpt: Any, params: dict[str, Any]) -> Any:
     """MixUp and CutMix, which the device does on the finished batch."""
     recording: TensorRecording | None = tensor_recording(inpt) if recorder.records else None
-    if recording is None or len(inpt.shape) != 4 or len(inpt) != params["batch_size"]:
+    if recording is None or replaced_for(original) or len(inpt.shape) != 4 or len(inpt) != params["batch_size"]:
         return original(transform, inpt, params)
     recorded = recording.recorded
     if recorded.kind not in (torch.Tensor, tv_tensors.Image) or not ("box" in params or inpt.dtype.is_floating_point):

@@ -6,7 +6,7 @@ from torchvision.transforms import functional as v1
 from torchvision.transforms import v2
 
 from ...._patching import Hook
-from ..._private import KERNEL_LOOKUP
+from ..._private import KERNEL_LOOKUP, TORCHCODEC_JPEG, V2_TRANSFORM
 from . import compose, files, functionals
 from .lowerings import LOWERINGS
 
@@ -20,8 +20,9 @@ WATCHING = [
     Hook(_V2, "Compose.forward", compose.of_version_2),
     Hook(_V1, "ToTensor.__call__", compose.alone),
     Hook("torchvision.datasets.folder", "pil_loader", files.pil_loader),
-    Hook("torch", "ops.image.decode_image", files.decode_image),
-    Hook("torch", "ops.image.decode_jpeg", files.decode_image),
+    Hook("torch", "ops.image.decode_image", files.decode_image, is_optional=True),
+    Hook("torch", "ops.image.decode_jpeg", files.decode_image, is_optional=True),
+    Hook(*TORCHCODEC_JPEG, files.decode_by_torchcodec),
 ]
 
 RECORDING = [
@@ -30,6 +31,6 @@ RECORDING = [
     Hook(v1.__name__, "pil_to_tensor", functionals.to_tensor),
     Hook(v1.__name__, "to_pil_image", functionals.to_pil_image),
     Hook(*KERNEL_LOOKUP, functionals.kernel_of_version_2),
-    Hook(_V2, "MixUp.transform", functionals.mix),
-    Hook(_V2, "CutMix.transform", functionals.mix),
+    Hook(_V2, f"MixUp.{V2_TRANSFORM}", functionals.mix),
+    Hook(_V2, f"CutMix.{V2_TRANSFORM}", functionals.mix),
 ]

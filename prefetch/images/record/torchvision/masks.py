@@ -45,6 +45,7 @@ def _lowered(name: str, recorded: RecordedImage, /, *args: Any, **kwargs: Any) -
     return LOWERINGS[name](recorded, *args, **kwargs)
 
 
+@functools.lru_cache(64)
 def on_a_plane(functional: Callable[..., Any], kernel: Callable[..., Any]) -> Callable[..., torch.Tensor]:
     """The mask's own kernel, for a recorded image to replay."""
 

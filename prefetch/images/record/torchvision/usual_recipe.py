@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...._torch_private import has_hooks
 from ...explain.notes import Names
 from ...model.recorded import PIL, Call, RecordedImage, RecordedTensor
 from ...model.shortcut import Shortcut
@@ -38,13 +37,8 @@ _NO_SOURCE = ImageSource()
 
 def _is_ordinary(step: Any) -> bool:
     """Whether all that it does follows from settings whose changes can be seen."""
-    settings = vars(step).values()
-    if has_hooks(step) or any(map(callable, settings)):
-        return False
-    if type(step) in draws.CONVERSIONS:
-        return not any(isinstance(value, (torch.Tensor, np.ndarray)) for value in settings)
-    methods = filter(callable, vars(type(step)).values())
-    return all(getattr(method, "__module__", "").startswith("torchvision.") for method in methods)
+    has_arrays = any(isinstance(value, (torch.Tensor, np.ndarray)) for value in vars(step).values())
+    return draws.SkippedSteps([step]).are_stock() and not (has_arrays and type(step) in draws.CONVERSIONS)
 
 
 def _usual_steps(transforms: list[Any]) -> list[Any]:
@@ -77,10 +71,12 @@ class Recipe:
         self._settings = [{name: _copy(value) for name, value in vars(step).items()} for step in steps]
         self._like = example.values[0].first_view
         self._chance = draws.chance_of(steps[1]) if len(steps) > 1 and type(steps[1]) in draws.FLIPS else None
-        self._numbers = draws.Live(steps[0])
+        self._numbers, self._skipped = draws.Live(steps[0]), draws.SkippedSteps(steps)
 
     def is_current(self, transforms: list[Any]) -> bool:
         """A dataset may change its transforms between any two samples."""
+        if not self._skipped.are_stock() or torch.get_default_dtype() is not torch.float32:
+            return False
         try:
             return transforms[: len(self.steps)] == self.steps and list(map(vars, self.steps)) == self._settings
         except (RuntimeError, ValueError):  # A setting has become an array.

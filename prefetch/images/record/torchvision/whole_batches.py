@@ -9,6 +9,7 @@ import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from ....datasets.known import has_stock_collate
 from ...model.recorded import PIL, RecordedImage, RecordedTensor, WholeBatch
 from ...model.shortcut import Shortcut
 from ...model.source import SourceBatch
@@ -34,7 +35,8 @@ def _recipe_of(transform: Any) -> _Recipe | None:
     flip = moving.pop(0) if moving and type(moving[0]) in draws.FLIPS else None
     if moving or getattr(crop, "pad_if_needed", False) or torch.get_default_dtype() != torch.float32:
         return None
-    return _Recipe(crop, flip, steps[0] is crop)
+    is_stock = draws.SkippedSteps([transform, *steps]).are_stock() and has_stock_collate()
+    return _Recipe(crop, flip, steps[0] is crop) if is_stock else None
 
 
 class WholeBatches:

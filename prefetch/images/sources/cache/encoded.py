@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import os
 import stat
 import time
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from ..opened import local_file
 
 # A file that is written again within one tick of its file system's clock keeps its timestamps. Until it is
 # older than that, only its bytes can tell. FAT ticks every two seconds, and the kernel a hundred times a second.
@@ -44,20 +45,9 @@ def at_path(path: str | bytes, status: os.stat_result) -> Encoded:
     return Encoded(read, path, signature_of(status))
 
 
-def in_file(file: IO[bytes]) -> Encoded:
-    """Reading it leaves the file's position alone."""
-
-    def read() -> bytes:
-        position = file.tell()
-        try:
-            file.seek(0)
-            return file.read()
-        finally:
-            file.seek(position)
-
-    # Other files, such as a member of an archive, may show the descriptor of what holds them.
-    raw: Any = file.raw if type(file) is io.BufferedReader else file
-    if type(raw) is io.FileIO and isinstance(raw.name, (str, bytes, os.PathLike)):
+def in_file(file: Any, read: Callable[[], bytes]) -> Encoded:
+    raw = local_file(file)
+    if raw is not None and isinstance(raw.name, (str, bytes, os.PathLike)):
         status = os.fstat(raw.fileno())
         if stat.S_ISREG(status.st_mode):
             return Encoded(read, os.fspath(raw.name), signature_of(status))

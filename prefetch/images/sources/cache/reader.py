@@ -24,6 +24,7 @@ from PIL.PpmImagePlugin import PpmImageFile
 from ....monitor.stats import BatchStats
 from ..._private import can_defer_pillow
 from ...model.unhooked import Unhooked
+from .. import opened
 from . import encoded
 from .encoded import Encoded, key_of
 from .images import Arriving, CachedBatch, Decoded, InCache
@@ -50,17 +51,18 @@ class CacheReader:
     def start_batch(self, stats: BatchStats) -> None:
         self._stats = stats
 
-    def of_file(self, image: ImageFile.ImageFile) -> Decoded | None:
+    def of_file(self, image: ImageFile.ImageFile, contents: opened.Contents) -> Decoded | None:
         """For what Image.open gave, in place of loading it."""
-        if type(image) not in _PLAIN or image.mode not in ("RGB", "L") or image.fp is None:
+        if type(image) not in _PLAIN or image.mode not in ("RGB", "L"):
             return None
-        # After draft(), Pillow decodes at another scale.
-        if not can_defer_pillow() or image.decoderconfig or getattr(image, "is_animated", False):
+        if not can_defer_pillow() or not opened.loads_as_usual(image) or getattr(image, "is_animated", False):
             return None
-        kind, size, mode = type(image), image.size, image.mode
+        kind, size, mode, tile = type(image), image.size, image.mode, list(image.tile)
 
         def decode(data: bytes) -> Contents:
             fresh = kind(io.BytesIO(data))
+            if fresh.tile != tile:
+                raise ValueError("the script has changed how this file is decoded")
             before = _metadata(fresh)
             fresh.load()
             if (fresh.size, fresh.mode, _metadata(fresh)) != (size, mode, before):
@@ -68,7 +70,9 @@ class CacheReader:
             return _array(shrunk(fresh, self.max_side, is_photo=fresh.format in _LOSSY)), 1
 
         width, height = size_within(*size, self.max_side)
-        return self._pixels(encoded.in_file(image.fp), _AS_STORED, width * height * len(mode), decode)
+        file, recipe = encoded.in_file(image.fp, contents), _AS_STORED + repr(tile).encode()
+        # Only a JPEG's bytes can be given back to Pillow. Any other file is decoded here, once it has been read.
+        return self._pixels(file, recipe, width * height * len(mode), decode, even_if_full=kind is not JpegImageFile)
 
     def is_too_large(self, image: Image.Image) -> bool:
         return size_within(*image.size, self.max_side) != image.size
@@ -165,7 +169,15 @@ class CacheReader:
     def _usual_size(self) -> int:
         return self.index.used // max(self.index.images, 1)
 
-    def _pixels(self, file: Encoded, recipe: bytes, size: int, decode: Callable[[bytes], Contents]) -> Decoded | None:
+    def _pixels(
+        self,
+        file: Encoded,
+        recipe: bytes,
+        size: int,
+        decode: Callable[[bytes], Contents],
+        *,
+        even_if_full: bool = False,
+    ) -> Decoded | None:
         """None if the file is damaged, or if the cache neither has nor wants nor shrinks it."""
         index, name_key, name = self.index, b"", None
         is_wanted = self.max_side is not None or index.has_room(size)
@@ -186,7 +198,7 @@ class CacheReader:
         entry = index.entry(key)
         if entry is not None and entry.ready:
             pixels = self._kept(entry, lambda: decode(data)[0])
-        elif is_wanted and (decoded := self._decoded(decode, data)):
+        elif (is_wanted or even_if_full) and (decoded := self._decoded(decode, data)):
             entry = index.add_entry(key, decoded[0].shape, decoded[1])
             pixels = self._filled(entry, *decoded, lambda: decode(data)[0])
         else:

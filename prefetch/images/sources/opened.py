@@ -1,0 +1,118 @@
+"""Files that Pillow opens: whether it would do so in its usual way, and reading no more of them than it would."""
+
+from __future__ import annotations
+
+import functools
+import io
+from typing import Any
+
+from PIL import Image, ImageFile, JpegImagePlugin
+
+from ..._stock_code import StockCode, is_foreign
+from .._private import PILLOW_DECODING
+from .jpeg import scan_start
+
+# A larger file is left to Pillow, which can refuse it by its header without reading it all.
+READ_AT_ONCE = 64 << 20
+
+# How files start in the formats that Pillow has openers of its own for.
+_USUAL_STARTS = [
+    start.ljust(16, b"\0")
+    for start in (
+        *(b"\xff\xd8\xff\xe0\0\x10JFIF", b"\xff\xd8\xff\xe1\0\x10Exif", b"\x89PNG\r\n\x1a\n", b"BM", b"GIF89a"),
+        *(b"RIFF\0\0\0\0WEBPVP8 ", b"II*\0", b"MM\0*", b"P6\n"),
+    )
+]
+_LOADING = ("load_prepare", "load_read", "load_seek", "load_end")
+_END_OF_JPEG = b"\xff\xd9"
+
+_checked_openers: list[Any] = [None, False]
+
+
+@functools.cache
+def _opening(loader: Any) -> StockCode:
+    jpeg = JpegImagePlugin.JpegImageFile, "__init__", "_open", "load", "convert", *_LOADING
+    return StockCode(loader, (Image, "open"), (JpegImagePlugin, "jpeg_factory"), jpeg, *PILLOW_DECODING)
+
+
+def opens_as_usual(loader: Any) -> bool:
+    """Whether torchvision's loader, Image.open and decoding are stock. A plugin for another format does not count."""
+    if _checked_openers[0] != Image.OPEN:
+        accepts = [accept for factory, accept in Image.OPEN.values() if is_foreign(factory)]
+        is_usual = all(accept is not None and not any(map(accept, _USUAL_STARTS)) for accept in accepts)
+        _checked_openers[:] = dict(Image.OPEN), is_usual
+    return _checked_openers[1] and not _opening(loader).replaced()
+
+
+@functools.cache
+def _loading(kind: type) -> StockCode:
+    return StockCode((kind, *_LOADING), *PILLOW_DECODING)
+
+
+def loads_as_usual(image: ImageFile.ImageFile) -> bool:
+    """Whether load() would do nothing but decode, at full scale, which after draft() it would not."""
+    code = _loading(type(image))
+    return image.fp is not None and not (image.decoderconfig or code.replaced() or code.is_changed_on(image))
+
+
+def local_file(file: Any) -> io.FileIO | None:
+    """Other files, such as a member of an archive, may show the descriptor of what holds them."""
+    raw = file.raw if type(file) is io.BufferedReader else file
+    return raw if type(raw) is io.FileIO else None
+
+
+class Contents:
+    """An opened image's bytes, which are read when they are first wanted, and only once."""
+
+    def __init__(self, image: ImageFile.ImageFile) -> None:
+        self._image = image
+        self._data: bytes | None = None
+
+    def __call__(self) -> bytes:
+        if self._data is None:
+            image = self._image
+            self._data = _read(image.fp, is_jpeg=isinstance(image, JpegImagePlugin.JpegImageFile))
+        return self._data
+
+    def give_back(self) -> None:
+        """Pillow is to load a JPEG after all, and should not fetch the same bytes again."""
+        image: Any = self._image
+        if self._data is not None and image.format == "JPEG" and not local_file(image.fp):
+            image.fp = _Again(self._data, image.fp)
+
+
+def _read(file: Any, *, is_jpeg: bool) -> bytes:
+    if type(file) is io.BytesIO:
+        return file.getvalue()
+    if local_file(file) and file.seek(0, io.SEEK_END) <= READ_AT_ONCE:
+        file.seek(0)
+        return file.read()
+    # Each byte may come over a network, and a motion photo has a clip after its picture.
+    file.seek(0)
+    data, searched = bytearray(), 0
+    while len(data) <= READ_AT_ONCE and (block := file.read(ImageFile.MAXBLOCK)):
+        data += block
+        if is_jpeg and (searched := searched or scan_start(data)):
+            if data.find(_END_OF_JPEG, searched) >= 0:
+                break
+            searched = max(searched, len(data) - 1)
+    return bytes(data)
+
+
+class _Again:
+    """A file whose first bytes have been read already."""
+
+    def __init__(self, data: bytes, file: Any) -> None:
+        self._start, self._file = io.BytesIO(data), file
+        self.seek, self.tell = self._start.seek, self._start.tell
+
+    def read(self, size: int) -> bytes:
+        if part := self._start.read(size):
+            return part
+        self._file.seek(self.tell())
+        part = self._file.read(size)
+        self.seek(len(part), io.SEEK_CUR)
+        return part
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
