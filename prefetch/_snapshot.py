@@ -1,39 +1,36 @@
 """Notices that an object, or anything that it holds, has been edited.
 
-Workers have copies of the dataset, and the device has copies of cached arrays. A snapshot says when
-such a copy is out of date. It errs towards "edited", which only costs time. What it cannot see:
-module globals, files, anything past the first _MOST_OBJECTS, and a NumPy array of over _WHOLE_BYTES
-that changes only between the bytes that are sampled.
+Workers have copies of the dataset, and the device has copies of cached arrays. A snapshot says when such a copy is out
+of date. It errs towards "edited", which only costs time, and says if there was anything that it could not look at. It
+knows nothing of files, the environment, or the globals of installed libraries.
 """
 
 from __future__ import annotations
 
+import array
 import ctypes
-import gc
-import logging
+import heapq
+import itertools
 import mmap
 import operator
 import random
-import types
 import zlib
-from collections import deque
 from collections.abc import Callable
 from multiprocessing.managers import BaseProxy
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
+from ._machine import size_text
+from ._parts import VALUES, are_constants, hides_state, is_constant, is_the_scripts, parts_of
 from ._torch_private import edit_count
 
-_MOST_OBJECTS = 5000
-_LONG = 100  # In a container of this many, a few items stand for the kind of all.
+_MOST_OBJECTS = 10_000
 _WHOLE_BYTES, _SAMPLED_VALUES = 16 << 20, 1 << 16
 
-_VALUES = (str, bytes, int, float, type(None), np.generic, range)
-_OPAQUE = (type, types.ModuleType, types.BuiltinFunctionType, types.FrameType, logging.Logger, DataLoader)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _C_DATA: Any = ctypes.Array.__base__  # What multiprocessing.Value and Array hold.
 
 
@@ -50,29 +47,20 @@ class _Seen(NamedTuple):
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) and isinstance(one, _VALUES) and bool(one == other))
+    return one is other or (type(one) is type(other) and isinstance(one, VALUES) and bool(one == other))
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, types.FunctionType):  # Its globals would lead everywhere.
-        return [*(value.__closure__ or ()), *(value.__defaults__ or ())]
-    if isinstance(value, dict):
-        return [*dict.keys(value), *dict.values(value)]
-    getattr(value, "__dict__", None)  # Python makes it on first use, which would look like an edit.
-    return gc.get_referents(value)
+def _is_mapped(values: Any) -> bool:
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return isinstance(values, mmap.mmap)
 
 
-def _is_mapped(array: Any) -> bool:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
-
-
-def _look_at_array(array: np.ndarray) -> list[Any]:
-    if _is_mapped(array):  # Reading it would go to the disk.
-        return [*array.shape]
-    values = array if array.nbytes <= _WHOLE_BYTES else array.flat[:: array.size // _SAMPLED_VALUES | 1]
-    return [*array.shape, zlib.crc32(values.tobytes())]
+def _look_at_array(values: np.ndarray) -> list[Any]:
+    if _is_mapped(values):  # Reading it would go to the disk.
+        return [*values.shape]
+    some = values if values.nbytes <= _WHOLE_BYTES else values.flat[:: values.size // _SAMPLED_VALUES | 1]
+    return [*values.shape, zlib.crc32(some.tobytes())]
 
 
 def _look_at_tensor(tensor: torch.Tensor) -> list[Any]:
@@ -85,7 +73,7 @@ def _look_at_tensor(tensor: torch.Tensor) -> list[Any]:
         return [edit_count(tensor)]
 
 
-def _look_at_c_data(data: Any) -> list[Any]:
+def _look_at_buffer(data: Any) -> list[Any]:
     return _look_at_array(np.frombuffer(data, np.uint8))
 
 
@@ -98,40 +86,61 @@ class Snapshot:
     def _walk(self) -> None:
         self.has_own_generator = False
         self.has_remote_state = False  # In a multiprocessing manager, where we cannot look.
+        self.unseen = ""  # What could be edited without our noticing, if anything.
         self._private: list[_Seen] = []
         self._shared: list[_Seen] = []
-        queue, visited = deque(self._roots), set[int]()
+        # What lies in a long container comes last, so that it cannot crowd the transforms out.
+        order, visited = itertools.count(), set[int]()
+        queue = [(1, next(order), root) for root in self._roots]
         while queue and len(visited) < _MOST_OBJECTS:
-            value = queue.popleft()
+            among, _, value = heapq.heappop(queue)
             if id(value) not in visited:
                 visited.add(id(value))
                 parts = self._visit(value)
-                if len(parts) < _LONG or not all(map(_is_constant, parts[:: len(parts) // 16])):
-                    queue.extend(part for part in parts[: max(_MOST_OBJECTS - len(queue), 0)] if not _is_constant(part))
+                if not are_constants(parts):
+                    among = max(among, len(parts))
+                    for part in itertools.islice(itertools.filterfalse(is_constant, parts), _MOST_OBJECTS):
+                        heapq.heappush(queue, (among, next(order), part))
+        if queue:
+            self.unseen = f"over {_MOST_OBJECTS:,} objects"
         self.has_shared_memory = bool(self._shared) or self.has_remote_state
 
     def _visit(self, value: Any) -> list[Any]:
         """Notes the value, and returns what it holds."""
         seen = self._private
-        look: Callable[[Any], list[Any]] = _parts
+        kind: Any = type(value)
+        parts: list[Any] | None = None  # Those to visit, if they are not all that `look` gives.
+        look: Callable[[Any], list[Any]] = parts_of
         if isinstance(value, torch.Tensor):
             is_shared = value.is_cpu and value.layout == torch.strided and value.is_shared()
-            seen, look = self._shared if is_shared else seen, _look_at_tensor
+            seen, look, parts = self._shared if is_shared else seen, _look_at_tensor, []
+            if value.is_cpu and value.layout == torch.strided and not (is_shared or value.is_nested):
+                self._note_size(value.nbytes)
         elif isinstance(value, np.ndarray):
-            look = _look_at_array
-        elif isinstance(value, _C_DATA):
-            seen, look = self._shared, _look_at_c_data
+            look, parts = _look_at_array, value.ravel().tolist() if value.dtype.hasobject else []
+            self._note_size(0 if _is_mapped(value) else value.nbytes)
+        elif isinstance(value, (_C_DATA, bytearray, array.array)):
+            seen, look, parts = self._shared if isinstance(value, _C_DATA) else seen, _look_at_buffer, []
+            self._note_size(memoryview(value).nbytes if seen is self._private else 0)
         elif isinstance(value, (*_GENERATORS, BaseProxy)):
-            self.has_own_generator |= isinstance(value, _GENERATORS)
+            self.has_own_generator |= isinstance(value, _GENERATORS) and value not in _GLOBAL_GENERATORS
             self.has_remote_state |= isinstance(value, BaseProxy)
             return []
+        elif isinstance(value, type):
+            parts = None if is_the_scripts(value.__module__) else list(value.__bases__)
+        elif hides_state(kind):
+            self.unseen = f"a {kind.__name__}"
         looked = look(value)
         seen.append(_Seen(value, look, looked))
-        if type(value).__module__.startswith("albumentations."):  # seed= does reach these generators.
+        if parts is None and kind.__module__.startswith("albumentations."):  # seed= does reach these generators.
             settings = getattr(value, "__dict__", {})
-            seen.append(_Seen(settings, _parts, _parts(settings)))
+            seen.append(_Seen(settings, parts_of, parts_of(settings)))
             return [part for part in settings.values() if not isinstance(part, _GENERATORS)]
-        return looked if look is _parts else []
+        return looked if parts is None else parts
+
+    def _note_size(self, size: int) -> None:
+        if size > _WHOLE_BYTES:
+            self.unseen = f"an array of {size_text(size)}"
 
     def is_edited(self) -> bool:
         watched = (seen for seen in self._shared if id(seen.value) not in self._ignored)
@@ -148,9 +157,3 @@ class Snapshot:
     def ignore_what_workers_write(self) -> None:
         """Shared memory that has changed in mid-epoch, such as a counter or a cache, is not the user's setting."""
         self._ignored |= {id(seen.value) for seen in self._shared if seen.is_edited()}
-
-
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
-    return isinstance(value, (*_VALUES, *_OPAQUE))

@@ -158,6 +158,11 @@ class Engine:
                         run.leave()
 
     @property
+    def unseen(self) -> str:
+        """What the dataset holds that keeps its workers from outliving an epoch, or ""."""
+        return "" if self._copies is None else self._copies.unseen
+
+    @property
     def is_closing(self) -> bool:
         return self._closing.is_set()
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._options import Options, checked_device
 from .._patching import Hook, hook_for_good
+from .._torch_private import keeps_order
 from ..engine import Engine
 from .adapter import Adapter
 from .own_state import load_own_state, own_state
@@ -49,7 +50,9 @@ class PreparedAdapter(Adapter):
         prepared.begin()
         try:
             run = engine.start()
-            length = engine.source.order().exact_length() if engine.loader.in_order else None
+            # Accelerate finds the end by reading one batch ahead. We do too if that shows in the draws.
+            is_counted = keeps_order(engine.loader) and not (engine.options.seed is None and engine.source.shares_draws)
+            length = engine.source.order().exact_length() if is_counted else None
             for number, batch in enumerate(run):
                 is_last = run.is_at_end() if length is None else engine.policy.position.batch >= length
                 prepared.end_of_dataloader = is_last

@@ -43,6 +43,7 @@ class Evidence:
     queued: float = 0.0  # Of `busy`, the seconds spent waiting for a core. It is 0 where the kernel keeps no count.
     can_cache: bool = False  # cache= would take this loader, and would hold its images.
     can_decode_on_gpu: bool = False
+    unseen: str = ""  # What in the dataset cannot be checked for edits.
 
 
 def causes(facts: Evidence) -> list[Advice]:
@@ -66,6 +67,11 @@ def causes(facts: Evidence) -> list[Advice]:
             if facts.has_seed
             else "Pass seed= to CudaPrefetcher, so that workers read on into the next"
         )
+        if facts.unseen:
+            way = (
+                f"The workers start again because the dataset holds {facts.unseen}, which cannot be checked for "
+                "edits. If you make none there, give the DataLoader persistent_workers=True"
+            )
         text = f"{facts.starting:.0%} of the time goes to waiting for each epoch's first batch. {way}."
         add(0 if facts.starting > facts.waiting / 2 else 8, "epoch-start", text, without(facts.starting))
 

@@ -113,6 +113,7 @@ def evidence_of(engine: Engine) -> Evidence:
         is_gathered=not engine.source.is_by_sample,
         cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())) or in_worker,
         has_seed=options.seed is not None,
+        unseen=engine.unseen,
         has_cache=options.cache is not None,
         queued=total.queued,
         can_cache=_can_cache(engine),

@@ -18,10 +18,18 @@ class WorkerCopies:
         self._settings = source.worker_settings()
         self._snapshot = Snapshot(loader.dataset, loader.collate_fn, loader.worker_init_fn, source.options.augment)
         self._was_edited = False
+        # Persistent workers keep their first copy under torch, so whoever asks for them counts on no more.
+        self._keeps_unseen = loader.persistent_workers
         self._may_read_on = not self._snapshot.has_remote_state and not _shares_its_epoch(loader.dataset)
 
+    @property
+    def unseen(self) -> str:
+        """What the dataset holds that we cannot check, and for whose sake each epoch gets new workers, or ""."""
+        return "" if self._keeps_unseen else self._snapshot.unseen
+
     def are_current(self, source: Source) -> bool:
-        return not self._was_edited and self._settings == source.worker_settings() and not self._snapshot.is_edited()
+        is_in_doubt = self._was_edited or self.unseen or self._settings != source.worker_settings()
+        return not is_in_doubt and not self._snapshot.is_edited()
 
     def before_set_epoch(self) -> None:
         if hasattr(self._dataset, "set_epoch"):
@@ -39,7 +47,7 @@ class WorkerCopies:
 
         def guarded() -> Schedule | None:
             self._snapshot.ignore_what_workers_write()
-            return guess() if self._may_read_on else None
+            return guess() if self._may_read_on and not self.unseen else None
 
         schedule.guess_next = guarded
 

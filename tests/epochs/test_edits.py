@@ -5,13 +5,16 @@ import dataclasses
 import multiprocessing
 import random
 import time
+import types
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import Draws, assert_matches_unwrapped, assert_same
+from helpers import Draws, Stream, assert_matches_unwrapped, assert_same, generator_states, seed_all
+from PIL import Image
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -22,6 +25,8 @@ from torch.utils.data import (
     TensorDataset,
     WeightedRandomSampler,
 )
+from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
 from prefetch import ArrayDataset, CudaPrefetcher, Generated
 
@@ -336,3 +341,138 @@ def test_seed_reaches_albumentations(own_seed):
 def test_a_generator_that_seed_cannot_reach_is_named():
     with pytest.warns(UserWarning, match="generator of its own"):
         iter(CudaPrefetcher(DataLoader(Holding(np.random.default_rng(), np.random.Generator.random)), "cpu", seed=0))
+
+
+SCALE = 1
+SETTINGS = types.ModuleType("settings")
+
+
+class Holder(Dataset):
+    """Its samples show whatever `read` finds in it."""
+
+    offset = 0
+
+    def __init__(self, held, read):
+        self.held, self.read, self.steps = held, read, [[0]]
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return (self.read(self.held) + self.steps[0][0] + self.offset + SETTINGS.shift) * SCALE
+
+
+def _set(owner, key, value):
+    owner[key] = value
+
+
+_MANY = 30_000
+# What the dataset holds, how it reads that, and an edit after which the sum is another.
+HARD_TO_SEE = {
+    "a step beside many paths": (
+        lambda: [Path(str(number)) for number in range(_MANY)],
+        len,
+        lambda dataset, patch: _set(dataset.steps[0], 0, 5),
+    ),
+    "a step beside many records": (
+        lambda: [{"label": 1} for _ in range(_MANY)],
+        len,
+        lambda dataset, patch: _set(dataset.steps[0], 0, 5),
+    ),
+    "the last of many records": (
+        lambda: [{"label": 1} for _ in range(_MANY)],
+        lambda held: held[-1]["label"],
+        lambda dataset, patch: _set(dataset.held[-1], "label", 5),
+    ),
+    "one list among many numbers": (
+        lambda: [*range(777), [1], *range(_MANY)],
+        lambda held: held[777][0],
+        lambda dataset, patch: _set(dataset.held[777], 0, 5),
+    ),
+    "one value of a large array": (
+        lambda: np.ones(20 << 20, np.uint8),
+        lambda held: int(held[1]),
+        lambda dataset, patch: _set(dataset.held, 1, 5),
+    ),
+    "a list in an array": (
+        lambda: np.array([[1], None], object),
+        lambda held: held[0][0],
+        lambda dataset, patch: _set(dataset.held[0], 0, 5),
+    ),
+    "a bytearray": (lambda: bytearray(b"a"), sum, lambda dataset, patch: _set(dataset.held, 0, 5)),
+    "a PIL image": (
+        lambda: Image.new("L", (2, 2), 1),
+        lambda held: held.getpixel((0, 0)),
+        lambda dataset, patch: dataset.held.putpixel((0, 0), 5),
+    ),
+    "a class attribute": (lambda: 1, int, lambda dataset, patch: patch.setattr(Holder, "offset", 5)),
+    "a global": (lambda: 1, int, lambda dataset, patch: patch.setitem(globals(), "SCALE", 5)),
+    "a module's setting": (lambda: 1, int, lambda dataset, patch: patch.setattr(SETTINGS, "shift", 5)),
+}
+SETTINGS.shift = 0
+
+
+@pytest.mark.parametrize("name", HARD_TO_SEE)
+def test_an_edit_that_is_hard_to_see_reaches_the_workers(monkeypatch, name):
+    make, read, edit = HARD_TO_SEE[name]
+    dataset = Holder(make(), read)
+    with CudaPrefetcher(DataLoader(dataset, 2, num_workers=1), "cpu", seed=0) as loader:
+        before = flat(loader)
+        edit(dataset, monkeypatch)
+        assert flat(loader) == flat(DataLoader(dataset, 2)) != before
+
+
+@pytest.mark.parametrize(
+    ("name", "persistent", "are_kept"),
+    [
+        ("a step beside many paths", False, True),
+        ("a step beside many records", False, False),
+        ("a step beside many records", True, True),
+    ],
+)
+def test_workers_are_kept_if_all_can_be_checked_or_they_are_persistent(monkeypatch, name, persistent, are_kept):
+    make, read, edit = HARD_TO_SEE[name]
+    dataset = Holder(make(), read)
+    with CudaPrefetcher(DataLoader(dataset, 2, num_workers=1, persistent_workers=persistent), "cpu", seed=0) as loader:
+        before, workers = flat(loader), workers_now()
+        assert flat(loader) == before
+        assert (workers_now() == workers) == are_kept
+        edit(dataset, monkeypatch)
+        assert flat(loader) != before
+
+
+def test_the_usual_datasets_keep_their_workers(folder):
+    transform = transforms.Compose([v2.RandomResizedCrop(8), transforms.RandAugment(), transforms.ToTensor()])
+    dataset = datasets.ImageFolder(folder, transform)
+    dataset.table = pd.DataFrame({"path": [path for path, _ in dataset.samples], "label": dataset.targets})
+    dataset.samples *= 50_000
+    with CudaPrefetcher(DataLoader(dataset, 4, sampler=range(8), num_workers=1), "cpu", seed=0) as loader:
+        list(loader)
+        workers = workers_now()
+        list(loader)
+        assert workers_now() == workers
+
+
+class Noise:
+    """An iterable, and a sampler, that draws as it goes."""
+
+    def __iter__(self):
+        return (int(torch.randint(8, ())) for _ in range(12))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Draws(), 4, shuffle=True),
+        lambda: DataLoader(Stream(), 2),
+        lambda: DataLoader(TensorDataset(torch.arange(8)), 2, sampler=Noise()),
+        lambda: (torch.rand(3) for _ in range(6)),
+    ],
+    ids=["samples", "stream", "rows", "generator"],
+)
+def test_with_no_workers_the_loop_and_the_loader_draw_in_the_same_order(device, make):
+    def run(loader):
+        seed_all()
+        return [(batch, generator_states()) for batch in loader]
+
+    assert_same(run(CudaPrefetcher(make(), device)), run(make()))

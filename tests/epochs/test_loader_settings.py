@@ -160,11 +160,12 @@ def test_index_batches_larger_than_a_socket_holds():
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_a_plain_iterable_is_read_exactly_depth_early(depth, device):
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_plain_iterable_is_read_early_only_if_it_has_draws_of_its_own(depth, device, seed):
     read = []
     source = (read.append(number) or number for number in range(9))
-    for number in CudaPrefetcher(source, device, depth=depth):
-        assert len(read) == min(number + 1 + depth, 9)
+    for number in CudaPrefetcher(source, device, depth=depth, seed=seed):
+        assert len(read) == min(number + 1 + (0 if seed is None else depth), 9)
 
 
 def test_a_loader_with_its_own_iter_is_iterated_as_it_is():

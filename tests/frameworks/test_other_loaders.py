@@ -211,3 +211,28 @@ def test_the_hugging_face_trainer_resumes_on_the_same_batches(tmp_path, accelera
         PrefetchingTrainer(Model(3, 1), arguments, train_dataset=Rows(RECIPE, repeat=3)).train(checkpoint)
     assert len(runs[0]) == 18
     assert_same(runs[1], runs[0][8:])
+
+
+def test_the_hugging_face_trainers_default_loader_gives_the_same_weights(tmp_path, accelerator):
+    """It has no workers, so the dataset and dropout draw from one generator."""
+    from transformers import Trainer, TrainingArguments
+
+    class PrefetchingTrainer(Trainer):
+        def get_train_dataloader(self):
+            return CudaPrefetcher(super().get_train_dataloader())
+
+    class Rows(Pictures):
+        def __getitem__(self, index):
+            return {"pixel_values": super().__getitem__(index)[0] + torch.rand(())}
+
+    class Model(torch.nn.Linear):
+        def forward(self, pixel_values):
+            return {"loss": super().forward(torch.nn.functional.dropout(pixel_values).mean((2, 3))).square().sum()}
+
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    arguments, weights = TrainingArguments(tmp_path, per_device_train_batch_size=2, **quiet), []
+    for kind in (Trainer, PrefetchingTrainer):
+        torch.manual_seed(0)
+        kind(model := Model(3, 1), arguments, train_dataset=Rows(RECIPE, repeat=3)).train()
+        weights.append(model.weight.detach())
+    assert torch.equal(*weights)

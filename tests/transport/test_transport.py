@@ -130,7 +130,7 @@ def confirms(monkeypatch):
 
 
 @pytest.mark.cuda
-def test_a_batch_is_confirmed_later_and_in_order(confirms):
+def test_a_batch_is_confirmed_later_and_in_order(confirms, monkeypatch):
     def transform(batch):
         order.append(len(order))
         return batch[0] + 1, order[-1]
@@ -141,6 +141,7 @@ def test_a_batch_is_confirmed_later_and_in_order(confirms):
         for number, (images, _) in enumerate(epochs_of(loader)[0])
     ]
     torch.manual_seed(0)
+    monkeypatch.setattr("prefetch.readers.base.Source.shares_draws", False)  # Workers would be ready at their own pace.
     batches = iter(CudaPrefetcher(loader, batch_transform=transform))
     got = [next(batches)]
     assert confirms == [("run", 0), ("confirm", 0), ("run", 1), ("run", 2)]
