@@ -12,10 +12,12 @@ from .run.plan import Output
 from .run.program import ImageWork
 from .run.runner import ImageRunner
 from .run.style import image_places, restyled, takes_images_only
+from .run.tolerance import Bounds
 from .setup import ImageSetup
 from .sources.cache.owner import ImageCache
 
 __all__ = [
+    "Bounds",
     "ImageCache",
     "ImageLoading",
     "ImageRunner",

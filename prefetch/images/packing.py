@@ -14,6 +14,7 @@ from .record.tensor.lazy_tensors import LazyTensor
 from .run.plan import Output, output_for
 from .run.program import ImageWork
 from .run.style import image_places
+from .run.tolerance import bounds_of
 from .setup import ImageSetup
 
 
@@ -41,6 +42,8 @@ def pack_images(
             (output_for(number, tensor, *(style if at in (restyled or ()) else ())), tensor)
             for number, (at, tensor) in enumerate(waiting.items())
         ]
+        if not setup.exact:
+            stats.bounds = {at: bounds for at, tensor in waiting.items() if (bounds := bounds_of(tensor))}
         filled, work = setup.backend.fill(plan, slot, stats)
         for at, leaf in zip(waiting, filled):
             leaves[at] = leaf

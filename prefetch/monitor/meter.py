@@ -26,6 +26,7 @@ class Meter:
         self.first_start: float | None = None
         self.later_starts = 0.0
         self.epoch_starts: deque[float] = deque(maxlen=100)
+        self.last = BatchStats()
         self._in_iter = 0.0
         self._returned = 0.0
         self._seen: Any = None
@@ -42,6 +43,7 @@ class Meter:
         else:
             self._add_start(self._in_iter + now - arrived)
         self._returned = now
+        self.last = stats
         self.batches += batches
         self.restarts += stats.restarts
         total = self.total

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # What plan() says about a transform: (place, reason).
 Placement = tuple[str, str]
@@ -54,6 +54,8 @@ class BatchStats:
     worker: int | None = None
     restarts: int = 0  # Of workers, since the batch before.
     kept_exact: bool = False  # Whether a step stayed on the CPU only so that its result would be close enough.
+    # For compare: by a tensor's place in the batch, how far each of its images may be from the stock one, if at all.
+    bounds: dict[int, Any] | None = None
 
     def place(self, name: str, where: str, reason: str = "") -> None:
         self.transforms.setdefault(name, set()).add((where, reason))

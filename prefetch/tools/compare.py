@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from .._options import check_count
+from .._options import Cache, check_count
 from .._seeding import OwnDraws
 from .._torch_private import copy_of_loader
 from ..epochs.samplers import length_of, rehearsal_of, samplers_in
-from ..images import image_places
+from ..images import Bounds, image_places
 from ..prefetcher import CudaPrefetcher
 from ..readers.base import is_plain_loader
 from ..transport import tree
@@ -26,8 +26,6 @@ from .timing import queued_batches, time_batches
 
 # They are meant to change the batches, so there would be nothing to compare.
 _LEFT_OUT = ("seed", "augment", "batch_transform")
-# The bounds of docs/images.md: so many levels of 255, for all but this share of an image batch's values.
-_LEVELS, _OUTLIERS = 2, 0.005
 _END = object()
 
 
@@ -36,7 +34,7 @@ class Comparison:
     """Prints as a verdict.
 
     Attributes:
-        matches: The batches are identical, or their images are within the documented bounds and the rest identical.
+        matches: The batches are identical, or each image that is not promised to be is within its own bounds.
         largest_difference: Between any two values, in the batches' own units.
         mismatch: What differed first, or "".
         stock_seconds, wrapped_seconds: For one batch on the device, once an epoch is under way. If the epoch
@@ -69,14 +67,14 @@ class Comparison:
         )
 
 
-def _twin(loader: DataLoader[Any]) -> Any:
+def _copy_of(loader: DataLoader[Any]) -> Any:
     """A loader that starts where this one stands, and whose sampler moves nothing of the user's."""
     chain = rehearsal_of(loader)
     name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     return copy_of_loader(loader, persistent_workers=False, **({} if chain is None else {name: chain[0]}))
 
 
-def _on_own_draws(loader: Any, generators: list[torch.Generator], count: int) -> Iterator[Any]:
+def _on_own_draws(loader: Any, generators: list[torch.Generator], count: int) -> Generator[Any, None, None]:
     draws = OwnDraws(0, generators)
     with draws:
         batches = iter(loader)
@@ -103,8 +101,8 @@ def _is_same_frame(one: Any, other: Any) -> bool:
     return bool(one == other) or (one != one and other != other)
 
 
-def _differences(want: Any, got: Any, dtype: torch.dtype | None) -> tuple[float, str]:
-    """The largest difference, and what is past the bounds, if anything."""
+def _differences(want: Any, got: Any, dtype: torch.dtype | None, bounds: dict[int, Bounds]) -> tuple[float, str]:
+    """The largest difference, and what is past the bounds, if anything. A tensor that has none must be identical."""
     (wanted, rebuild_want), (gotten, rebuild_got) = tree.flatten(want), tree.flatten(got)
     if len(wanted) != len(gotten) or not _is_same_frame(
         *(f([None] * len(wanted)) for f in (rebuild_want, rebuild_got))
@@ -121,18 +119,17 @@ def _differences(want: Any, got: Any, dtype: torch.dtype | None) -> tuple[float,
             continue
         gaps = (one[unequal].cpu().double() - other[unequal].cpu().double()).abs().nan_to_num(torch.inf)
         largest = max(largest, gaps.max().item())
-        is_image = one.ndim >= 3 and (one.is_floating_point() or one.dtype == torch.uint8)
-        if not is_image or (gaps > _LEVELS * _level_of(one)).sum() > _OUTLIERS * one.numel():
+        if place not in bounds:
             mismatch = mismatch or f"tensor {place} differs in {len(gaps):,} of its {one.numel():,} values"
+        elif (number := bounds[place].first_beyond(other.cpu(), one.cpu())) is not None:
+            mismatch = mismatch or f"image {number} of tensor {place} is beyond its bounds"
     return largest, mismatch
 
 
-def _level_of(images: torch.Tensor) -> float:
-    """What one level of 255 has become, going by the range of the values."""
-    if not images.is_floating_point():
-        return 1.0
-    low, high = images.min().item(), images.max().item()
-    return max((high - low) / 255 * 1.001, torch.finfo(images.dtype).eps * max(-low, high))
+def _pairs(sides: list[Any], generators: list[torch.Generator], count: int) -> Iterator[tuple[Any, Any]]:
+    stock, wrapped = (_on_own_draws(side, generators, count) for side in sides)
+    with contextlib.closing(stock), contextlib.closing(wrapped):
+        yield from itertools.zip_longest(stock, wrapped, fillvalue=_END)
 
 
 def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Comparison:
@@ -142,7 +139,7 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
 
     Args:
         loader: A plain DataLoader, or a CudaPrefetcher around one, whose options are then used.
-        batches: How many batches are compared, and how many are timed.
+        batches: How many batches are compared, and how many are timed. With `cache=`, two epochs are compared.
         options: For CudaPrefetcher.
     """
     check_count("batches", batches, 2)
@@ -153,15 +150,20 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
             f"compare needs a plain DataLoader, which it can run twice alike, not a {type(loader).__name__}"
         )
     left_out = tuple(name for name in _LEFT_OUT if options.pop(name, None) is not None)
+    cache = options.get("cache")
+    if isinstance(cache, Cache) and cache.max_side is not None:
+        options["cache"], left_out = dataclasses.replace(cache, max_side=None), (*left_out, "max_side")
     held = (getattr(holder, "generator", None) for holder in (loader, *samplers_in(loader)))
     generators = list(dict.fromkeys(value for value in held if isinstance(value, torch.Generator)))
-    largest, mismatch, count = 0.0, "", 0
-    with CudaPrefetcher(_twin(loader), **options) as wrapped:
-        sides = [_on_own_draws(side, generators, batches) for side in (_twin(loader), wrapped)]
-        with contextlib.closing(sides[0]), contextlib.closing(sides[1]):  # type: ignore[type-var]
-            for count, (want, got) in enumerate(itertools.zip_longest(*sides, fillvalue=_END), 1):
-                gap, wrong = _differences(want, got, wrapped.dtype)
-                largest, mismatch = max(largest, gap), mismatch or (wrong and f"in batch {count}, {wrong}")
+    largest, mismatch, count, compared = 0.0, "", 0, 0
+    with CudaPrefetcher(_copy_of(loader), **options) as wrapped:
+        sides = [_copy_of(loader), wrapped]
+        # On the same draws, the second pass meets the images that the first one left in the cache.
+        for which in ("", " of the second epoch")[: 1 + (cache is not None)]:
+            for count, (want, got) in enumerate(_pairs(sides, generators, batches), 1):
+                gap, wrong = _differences(want, got, wrapped.dtype, wrapped._engine.meter.last.bounds or {})
+                largest, mismatch = max(largest, gap), mismatch or (wrong and f"in batch {count}{which}, {wrong}")
+            compared += count
 
         def move(batch: Any) -> None:
             for tensor in tree.flatten(batch)[0]:
@@ -169,12 +171,12 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
 
         with OwnDraws(0, generators, once=True):
             queued = queued_batches(loader)
-            times = [time_batches(side, move, max(batches, queued), queued) for side in (_twin(loader), wrapped)]
+            times = [time_batches(side, move, max(batches, queued), queued) for side in (_copy_of(loader), wrapped)]
         # The workers make all of a short epoch at once, so only its whole time means anything.
         length = count if count < batches else length_of(loader)
         seconds = [
             (first + each * (length - 1)) / length if length and length < 2 * queued else each for first, each in times
         ]
-        result = Comparison(not mismatch, largest, mismatch, count, seconds[0], seconds[1], wrapped.plan(), left_out)
+        result = Comparison(not mismatch, largest, mismatch, compared, seconds[0], seconds[1], wrapped.plan(), left_out)
     print(result)
     return result

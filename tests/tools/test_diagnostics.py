@@ -1,5 +1,6 @@
 """Each planted cause is named first. The plants are large, so that a busy machine changes no verdict."""
 
+import itertools
 import json
 import random
 import time
@@ -8,11 +9,14 @@ import pytest
 import torch
 from helpers import MEAN, STD, Pictures, assert_same, generator_states, picture, seed_all
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import functional as F
+from torchvision.transforms import v2
 
-from prefetch import CudaPrefetcher, compare, diagnose, preview
+from prefetch import Cache, CudaPrefetcher, compare, diagnose, preview
+from prefetch.images.sources.cache.images import Decoded
 from prefetch.tools import causes
 
 SMALL = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
@@ -308,7 +312,7 @@ def test_compare_finds_the_batches_identical_and_disturbs_nothing(folder, worker
 @pytest.mark.parametrize(
     ("make", "matches", "words"),
     [
-        (lambda draw: torch.arange(256).byte().view(1, 16, 16) & 254 | draw(2), True, "within the documented bounds"),
+        (lambda draw: torch.arange(256).byte().view(1, 16, 16) & 254 | draw(2), False, "DO NOT match"),
         (lambda draw: torch.full((3, 4, 4), draw(200), dtype=torch.uint8), False, "DO NOT match: in batch 1, tensor 0"),
         (lambda draw: draw(10**6), False, "DO NOT match"),
         (lambda draw: str(draw(10**6)), False, "beside its tensors"),
@@ -321,6 +325,53 @@ def test_compare_tells_when_batches_differ(make, matches, words):
 
     found = compare(DataLoader(Unrepeatable(), 4), 3, device="cpu")
     assert (found.matches, words in str(found)) == (matches, True)
+
+
+@pytest.mark.parametrize("spoil", ["", "an inexact image", "an exact image by a bit"])
+def test_compare_judges_each_image_by_what_is_promised_of_it(device, spoil):
+    image, calls = picture(120, 120), itertools.count()
+
+    class Mixed(Costly):
+        def __len__(self):
+            return 512
+
+        def __getitem__(self, index):
+            is_spoilt = index == {"": None, "an inexact image": 8}.get(spoil, 7) and next(calls) % 2
+            tensor = F.pil_to_tensor(image.crop((index % 50, 0, index % 50 + 40, 40)))
+            if index % 2:
+                return tensor.float() + 1e-4 * bool(is_spoilt)
+            return F.gaussian_blur(F.hflip(tensor) if is_spoilt else tensor, 5).float()
+
+    found = compare(DataLoader(Mixed(), 256), 2, device=device, offload=True)
+    assert found.mismatch == {"": "", "an inexact image": "in batch 1, image 8 of tensor 0 is beyond its bounds"}.get(
+        spoil, "in batch 1, image 7 of tensor 0 is beyond its bounds"
+    )
+    assert "gaussian_blur" in found.plan.offloaded
+
+
+@pytest.mark.cuda
+def test_compare_allows_the_bounds_of_float_recipes_also_under_mixup(folder):
+    steps = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.RandomResizedCrop(24), v2.ColorJitter(0.4, 0.4)]
+    mix = v2.MixUp(num_classes=3)
+    for collate in (None, lambda samples: mix(*default_collate(samples))):
+        found = compare(DataLoader(ImageFolder(folder, v2.Compose(steps)), 8, collate_fn=collate, num_workers=1), 3)
+        assert found.matches
+        assert "within the documented bounds" in str(found)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_compare_meets_the_caches_second_epoch(folder, monkeypatch, is_wrong):
+    if is_wrong:
+        monkeypatch.setattr("prefetch.images.sources.cache.images.CachedBatch.__iter__", _reversed_cached_batch)
+    recipe = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+    loader = DataLoader(Subset(ImageFolder(folder, recipe), range(24)), 4, shuffle=True)
+    found = compare(loader, 2, device="cpu", cache=Cache("host", max_side=20))
+    assert (found.batches, found.left_out) == (4, ("max_side",))
+    assert found.mismatch.startswith("in batch 1 of the second epoch") if is_wrong else found.matches
+
+
+def _reversed_cached_batch(batch):
+    return (Decoded(batch._index.pixels(entry)[::-1].copy()) for entry in batch._entries)
 
 
 def test_compare_times_a_short_epoch_whole():

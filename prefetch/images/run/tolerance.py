@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
 import torch
 
 from ..model.closeness import INEXACT_LEVELS, OUTLIERS
-from ..model.recorded import RecordedImage
+from ..model.recorded import RecordedImage, RecordedTensor, WholeBatch
 
 _FLOAT_LEVELS = 0.1  # What float32 loses in a large warp. It counts only for an image that is all but flat.
 
@@ -41,6 +42,32 @@ def tolerance_of(image: RecordedImage) -> Tolerance:
     if image.in_floats:
         return Tolerance(level, closeness.levels + _FLOAT_LEVELS, outliers, INEXACT_LEVELS / 255)
     return Tolerance(level, closeness.levels, outliers)
+
+
+class Bounds(NamedTuple):
+    """What is promised of one tensor that has an inexact image."""
+
+    image_shape: tuple[int, int, int]
+    tolerances: list[Tolerance | None]  # For each image, or for all. None if it is exact.
+
+    def first_beyond(self, got: torch.Tensor, want: torch.Tensor) -> int | None:
+        """The number of the first image that is too far from the stock one."""
+        pairs = zip(got.reshape(-1, *self.image_shape), want.reshape(-1, *self.image_shape))
+        for number, ((ours, theirs), tolerance) in enumerate(zip(pairs, itertools.cycle(self.tolerances))):
+            if tolerance.excess(ours, theirs) if tolerance else not torch.equal(ours.nan_to_num(), theirs.nan_to_num()):
+                return number
+        return None
+
+
+def bounds_of(tensor: RecordedTensor) -> Bounds | None:
+    """None if the whole tensor is exact."""
+    rows = [tensor.rows.first] if isinstance(tensor.rows, WholeBatch) else tensor.rows
+    each = [tolerance_of(row) if isinstance(row, RecordedImage) and not row.exact else None for row in rows]
+    inexact = [tolerance for tolerance in each if tolerance is not None]
+    if inexact and tensor.mixes:  # Each image then has parts of two.
+        loosest = Tolerance(*map(max, zip(*inexact)))
+        each = [loosest._replace(outliers=2 * loosest.outliers)]
+    return Bounds(tensor.image_shape, each) if inexact else None
 
 
 # A kind of call or of step, with its name or number.
