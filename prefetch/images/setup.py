@@ -37,6 +37,7 @@ class ImageSetup:
     has_batch_transform: bool
     no_offload: str  # Why the dataset's own transforms are not recorded, or "".
     no_triton: str  # Why a GPU that is in use cannot run the kernels, or "".
+    no_decoding: str  # What decode="gpu" needs and lacks, if it is asked of a GPU that runs the kernels, or "".
     exact: bool  # Whether nobody has asked for offload, by an option or by using a GPU. Then it must not show at all.
     backend: Backend
     kernels: Shortcut
@@ -58,10 +59,13 @@ class ImageSetup:
         exact = not is_gpu and options.offload is not True
         kernels = Shortcut("images are augmented one by one, which is much slower")
         backend: Backend = NativeBackend(exact, is_asked_for=not exact or options.augment is not None)
+        no_decoding = ""
         if is_gpu and not no_triton:
             backend = DeviceBackend(kernels)
+            no_decoding = _missing_for_gpu_decoding() if options.decode == "gpu" and may_have_images and records else ""
         sent = replace(options, batch_transform=None)
-        return ImageSetup(sent, device, options.batch_transform is not None, reason, no_triton, exact, backend, kernels)
+        has_transform = options.batch_transform is not None
+        return ImageSetup(sent, device, has_transform, reason, no_triton, no_decoding, exact, backend, kernels)
 
     @property
     def records(self) -> bool:
@@ -74,7 +78,7 @@ class ImageSetup:
 
     @property
     def decodes_on_gpu(self) -> bool:
-        return self.options.decode == "gpu" and not self.in_worker and not _missing_for_gpu_decoding()
+        return self.options.decode == "gpu" and self.records and not self.in_worker and not self.no_decoding
 
     @property
     def warning(self) -> str:
@@ -83,8 +87,8 @@ class ImageSetup:
         if self.no_triton:
             work = "decode and augment" if wants_decoding else "augment"
             return f"Triton cannot run here ({self.no_triton}), so the workers {work} the images."
-        if wants_decoding and (missing := _missing_for_gpu_decoding()):
-            return f'decode="gpu" needs {missing}, so the workers decode the images. See docs/install.md.'
+        if self.no_decoding:
+            return f'decode="gpu" needs {self.no_decoding}, so the workers decode the images. See docs/install.md.'
         return ""
 
     def open_cache(self, dataset: Any) -> ImageCache:
@@ -111,4 +115,6 @@ def _length(dataset: Any) -> int:
 def _missing_for_gpu_decoding() -> str:
     if not has_window_decoder():
         return "libjpeg-turbo, which this installation lacks"
+    if _triton.release() < (3, 3):  # Its kernels keep tuples.
+        return "Triton 3.3 or newer, which comes with torch 2.7"
     return "" if importlib.util.find_spec("prefetch._scan") else "the extension prefetch._scan, which was not built"

@@ -14,7 +14,6 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 from prefetch import _triton
 from prefetch.images.sources.gpu_jpeg import launches
@@ -38,6 +37,8 @@ def kernels_for(gpu):
 
 
 def resources(ptx, capability):
+    from triton.backends.nvidia.compiler import get_ptxas
+
     architecture = re.search(r"\.target (\w+)", ptx)[1]
     with tempfile.TemporaryDirectory() as folder:
         command = [get_ptxas(capability).path, "-v", "-arch", architecture, "-o", f"{folder}/out"]

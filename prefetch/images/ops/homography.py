@@ -75,8 +75,9 @@ def reference(image: torch.Tensor, height: int, width: int, method: float, *para
 
 
 @jit
-def _at(source: Value, y: Value, x: Value, size: Values, channel: Value, fade: Value, FLOATS: tl.constexpr) -> Value:
-    rows, columns = size
+def _at(
+    source: Value, y: Value, x: Value, rows: Value, columns: Value, channel: Value, fade: Value, FLOATS: tl.constexpr
+) -> Value:
     pixel = clip(y, 0, rows - 1) * columns + clip(x, 0, columns - 1)
     if FLOATS:
         level = tl.load(source + (3 * pixel + channel)).to(tl.float32, bitcast=True)
@@ -97,12 +98,26 @@ def _cubic(p: Value, q: Value, r: Value, s: Value, t: Value) -> Value:
 
 @jit
 def _line(
-    source: Value, y: Value, x: Value, t: Value, size: Values, channel: Value, method: Value, FLOATS: tl.constexpr
+    source: Value,
+    y: Value,
+    x: Value,
+    t: Value,
+    rows: Value,
+    columns: Value,
+    channel: Value,
+    method: Value,
+    FLOATS: tl.constexpr,
 ) -> Value:
     fade = method > BICUBIC
-    q, r = _at(source, y, x, size, channel, fade, FLOATS), _at(source, y, x + 1, size, channel, fade, FLOATS)
-    if not FLOATS and method == BICUBIC:
-        p, s = _at(source, y, x - 1, size, channel, fade, FLOATS), _at(source, y, x + 2, size, channel, fade, FLOATS)
+    q, r = (
+        _at(source, y, x, rows, columns, channel, fade, FLOATS),
+        _at(source, y, x + 1, rows, columns, channel, fade, FLOATS),
+    )
+    if False if FLOATS else method == BICUBIC:
+        p, s = (
+            _at(source, y, x - 1, rows, columns, channel, fade, FLOATS),
+            _at(source, y, x + 2, rows, columns, channel, fade, FLOATS),
+        )
         result = _cubic(p, q, r, s, t)
     else:
         result = _linear(q, r, t)
@@ -148,15 +163,15 @@ def kernel(
     else:
         top, t_y = _split(y)
         left, t_x = _split(x)
-        size, word = (rows, stride), tl.zeros([BLOCK], tl.int32)
+        word = tl.zeros([BLOCK], tl.int32)
         channel = 0
         while channel < 3:
             fill = tl.load(fills + channel)
-            q = _line(source, top, left, t_x, size, channel, method, FLOATS)
-            r = _line(source, top + 1, left, t_x, size, channel, method, FLOATS)
-            if not FLOATS and method == BICUBIC:
-                p = _line(source, top - 1, left, t_x, size, channel, method, FLOATS)
-                level = _cubic(p, q, r, _line(source, top + 2, left, t_x, size, channel, method, FLOATS), t_y)
+            q = _line(source, top, left, t_x, rows, stride, channel, method, FLOATS)
+            r = _line(source, top + 1, left, t_x, rows, stride, channel, method, FLOATS)
+            if False if FLOATS else method == BICUBIC:
+                p = _line(source, top - 1, left, t_x, rows, stride, channel, method, FLOATS)
+                level = _cubic(p, q, r, _line(source, top + 2, left, t_x, rows, stride, channel, method, FLOATS), t_y)
             else:
                 level = _linear(q, r, t_y)
             if method == FADE_TO_FILL:

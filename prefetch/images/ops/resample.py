@@ -210,7 +210,8 @@ def kernel(
     width = integer(across + SIZE)
     area = integer(down + SIZE) * width
     live = pixel < area
-    lines = weights + place_in_grid(packed, tiles)[0].to(tl.int64) * 2 * (taps + 1) * side
+    index, _ = place_in_grid(packed, tiles)
+    lines = weights + index.to(tl.int64) * 2 * (taps + 1) * side
     line_y, line_x = pixel // width, (taps + 1) * side + pixel % width
     top, left = tl.load(lines + line_y, live, -1), tl.load(lines + line_x, live, -1)
     inside = (top >= 0) & (left >= 0)
@@ -251,7 +252,7 @@ def kernel(
         j += 1
     red, green, blue = _level(red, FLOATS), _level(green, FLOATS), _level(blue, FLOATS)
     rounds = integer(row + METHOD) == BILINEAR_IN_FLOATS
-    if FLOATS and rounds:
+    if rounds if FLOATS else False:
         red, green = nearest_even(red).to(tl.float32), nearest_even(green).to(tl.float32)
         blue = nearest_even(blue).to(tl.float32)
 
@@ -260,7 +261,7 @@ def kernel(
         words = target.to(tl.pointer_type(tl.int32)) + offset(row + TARGET) // 4
         red, green = tl.where(inside, red, integer(fill)), tl.where(inside, green, integer(fill + 1))
         blue = tl.where(inside, blue, integer(fill + 2))
-        if FLOATS and not rounds:
+        if ~rounds if FLOATS else False:
             store_pixel(words, pixel, red, green, blue, live, True)
         else:
             store_pixel(words, pixel, red.to(tl.int32), green.to(tl.int32), blue.to(tl.int32), live, False)

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torchvision.transforms.v2 import functional as v2
 
-from ..model.closeness import EXACT, ROUNDING
+from ..model.closeness import ROUNDING
 from ..model.launch import Launch, Memory, Target
 from ..model.recorded import RecordedImage, Unsupported
 from . import convert, lookup
 from .arguments import is_v2
 from .colour import CHECKED_FACTOR, blend_gain, blended, closeness_of, greyed, prepared
 from .kernels.common import (
+    DATA,
     HEIGHT,
     PARAMETERS,
     PILLOW,
@@ -28,6 +29,7 @@ from .kernels.common import (
     images,
     integer,
     load_pixel,
+    offset,
     pack,
     table_row,
     unpack,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 CONTRAST, AUTOCONTRAST, EQUALIZE = range(3)
 
 _SUMMED_EXACTLY = (1 << 24) // 255  # Pixels. torch adds up more than these with rounding, in an order of its own.
+_ROOM = np.zeros(256, np.int32)  # In which the kernel keeps what each level of one image becomes.
 
 
 def contrast(recorded: RecordedImage, contrast_factor: float) -> RecordedImage:
@@ -50,14 +53,14 @@ def contrast(recorded: RecordedImage, contrast_factor: float) -> RecordedImage:
     if arithmetic != PILLOW and recorded.height * recorded.width > _SUMMED_EXACTLY:
         own = ROUNDING
     return recorded.push(
-        "tone", CONTRAST, arithmetic, recorded.channels == 1, contrast_factor, closeness=own, gain=gain
+        "tone", CONTRAST, arithmetic, recorded.channels == 1, contrast_factor, data=_ROOM, closeness=own, gain=gain
     )
 
 
 def autocontrast(recorded: RecordedImage) -> RecordedImage:
     recorded, arithmetic = prepared(recorded)
     own = closeness_of(recorded, (), reference, AUTOCONTRAST, arithmetic, False, 0)
-    return recorded.push("tone", AUTOCONTRAST, arithmetic, recorded.channels == 1, 0, closeness=own)
+    return recorded.push("tone", AUTOCONTRAST, arithmetic, recorded.channels == 1, 0, data=_ROOM, closeness=own)
 
 
 def equalize(recorded: RecordedImage) -> RecordedImage:
@@ -66,7 +69,7 @@ def equalize(recorded: RecordedImage) -> RecordedImage:
         raise Unsupported("takes only uint8 pixels")
     recorded = lookup.for_colour(_scaled_to(recorded, torch.uint8))
     # All three count in the same way. Version 2 takes any other dtype to uint8 and back.
-    return _scaled_to(recorded.push("tone", EQUALIZE, PILLOW, recorded.channels == 1, 0, closeness=EXACT), dtype)
+    return _scaled_to(recorded.push("tone", EQUALIZE, PILLOW, recorded.channels == 1, 0, data=_ROOM), dtype)
 
 
 def _scaled_to(recorded: RecordedImage, dtype: torch.dtype) -> RecordedImage:
@@ -89,7 +92,14 @@ def _stretched(image: torch.Tensor, arithmetic: float) -> torch.Tensor:
 
 
 def reference(
-    image: torch.Tensor, height: int, width: int, kind: float, arithmetic: float, one_channel: float, factor: float
+    image: torch.Tensor,
+    height: int,
+    width: int,
+    kind: float,
+    arithmetic: float,
+    one_channel: float,
+    factor: float,
+    data: torch.Tensor | None = None,
 ) -> torch.Tensor:
     if kind == CONTRAST:
         mean = (image[..., :1] if one_channel else greyed(image, arithmetic)).double().mean()
@@ -208,12 +218,17 @@ def kernel(packed: Value, table: Value, scratch: Value, columns: Value, BLOCK: t
                 mapping |= _equalized(source, area, shift, BLOCK) << shift
             shift += 8
 
+    # Older Tritons cannot index a tensor, so the look-up goes through memory.
+    words = (packed + offset(row + DATA)).to(tl.pointer_type(tl.int32))
+    tl.store(words + tl.arange(0, 256), mapping)
+    tl.debug_barrier()
+
     start = 0
     while start < area:
         pixel = start + tl.arange(0, BLOCK)
         red, green, blue = unpack(tl.load(source + pixel, pixel < area, 0))
-        word = tl.gather(mapping, red, 0) & 0xFF | tl.gather(mapping, green, 0) & 0xFF00
-        tl.store(target + pixel, word | tl.gather(mapping, blue, 0) & 0xFF0000, pixel < area)
+        word = tl.load(words + red) & 0xFF | tl.load(words + green) & 0xFF00
+        tl.store(target + pixel, word | tl.load(words + blue) & 0xFF0000, pixel < area)
         start += BLOCK
 
 

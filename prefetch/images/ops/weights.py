@@ -127,7 +127,7 @@ def _weight(position: Value, end: Value, centre: Value, squeeze: Value, method: 
     elif (method == BICUBIC) | (method == BICUBIC_TORCH):
         outer = tl.where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)
         weight = tl.where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, outer)
-    elif not SINES or method == BOX:
+    elif method == BOX if SINES else True:
         weight = ((signed > -0.5) & (signed <= 0.5)).to(tl.float64)
     elif method == LANCZOS:
         weight = tl.where(x < 3.0, _sinc_of(x * pi) * _sinc_of(x / 3.0 * pi), 0.0)
@@ -161,8 +161,9 @@ def _torchs_one(row: Value, axis: Value, scale: Value, BLOCK: tl.constexpr) -> V
     resized, shares = integer(axis + RESIZED), tl.zeros([BLOCK], tl.float64)
     start = 0
     while start < resized:
-        mix = _mix(tl.minimum(start + tl.arange(0, BLOCK), resized - 1), row, axis, scale, False)
-        shares = tl.maximum(shares, mix[5] / mix[4])
+        u = tl.minimum(start + tl.arange(0, BLOCK), resized - 1)
+        _, _, _, _, total, most = _mix(u, row, axis, scale, False)
+        shares = tl.maximum(shares, most / total)
         start += BLOCK
     largest, one = tl.max(shares), tl.full([], ONE, tl.int32)
     while largest * one.to(tl.float64) + 0.5 >= TORCH_LIMIT:
@@ -197,7 +198,7 @@ def weigh(
     if ((length != resized) | (box_length != 0)) & (reach != 0):
         u, end, centre, squeeze, total, _ = _mix(u, row, axis, scale, not FLOATS)
         one = tl.full([], ONE, tl.int32)
-        if not FLOATS and method >= BILINEAR_TORCH:
+        if False if FLOATS else method >= BILINEAR_TORCH:
             one = _torchs_one(row, axis, scale, BLOCK)
         used = integer(axis + TAPS)
         tap = 0

@@ -92,13 +92,16 @@ def _replacements():
     yield from ((torch.cuda, name, value) for name, value in _torch_cuda().items())
     yield torch, "Generator", tensors.Generator
     yield torch.Tensor, "record_stream", tensors.record_stream
+    if tensors.fails_to_subclass():
+        yield torch.Tensor, "as_subclass", tensors.as_subclass
     yield torch._C, "_cuda_getCurrentRawStream", lambda index: streams.current_stream(index).cuda_stream
     yield torch._C, "_cuda_setStream", streams.set_stream_by_id
     yield torch._C, "_group_tensors_by_device_and_dtype", tensors.group_by_device
     yield torch.cuda.nvtx, "range_push", lambda name: gpu.use("nvtx")
     yield torch.cuda.nvtx, "range_pop", lambda: None
-    yield torch.accelerator, "is_available", lambda: False  # Or the DataLoader would pin, in a thread of its own.
-    yield torch.accelerator, "current_accelerator", lambda check_available=False: None
+    if hasattr(torch, "accelerator"):  # Or the DataLoader would pin, in a thread of its own.
+        yield torch.accelerator, "is_available", lambda: False
+        yield torch.accelerator, "current_accelerator", lambda check_available=False: None
     yield _core.Mapping, "lock", memory.lock
     yield _core.Mapping, "unlock", memory.unlock
     yield _core.Mapping, "discard", lambda mapping, *args: memory.unlock(mapping) or discard(mapping, *args)

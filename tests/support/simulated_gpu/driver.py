@@ -3,6 +3,7 @@
 Only libcuda.so.1 is a stand-in. It hands each launch back, and kernels.py runs the kernel's PTX.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -43,7 +44,10 @@ def load():
     if not hasattr(ctypes.CDLL("libcuda.so.1"), "on_launch"):
         raise RuntimeError("NVIDIA's driver is already loaded; call simulated_gpu.prepare() before torch.cuda is used")
     c_void_p.in_dll(ours, "on_launch").value = ctypes.cast(_on_launch, c_void_p).value
-    os.environ["TRITON_LIBCUDA_PATH"] = str(Path(ours._name).parent)
+    folder = Path(ours._name).parent
+    with contextlib.suppress(FileExistsError):  # Older Tritons link to it by this name.
+        (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
 
 
 class _Launcher:

@@ -2,10 +2,11 @@
 
 import contextlib
 import itertools
+import types
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from . import memory
@@ -207,6 +208,28 @@ def record_stream(tensor, stream):
     if not blocks_of(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise NotImplementedError("Could not run 'aten::record_stream' with arguments from this backend")
     blocks_of(tensor)[0].recorded.add(stream)
+
+
+def _as_subclass(tensor, kind):
+    with without_modes():  # noqa: F821
+        return original(tensor, kind)  # noqa: F821
+
+
+# An older torch's own fails under a dispatch mode. This one has to pass for torch's, or nothing would be recorded.
+as_subclass = types.FunctionType(
+    _as_subclass.__code__,
+    {"__name__": "torch", "original": Tensor.as_subclass, "without_modes": _disable_current_modes},
+    "as_subclass",
+)
+
+
+def fails_to_subclass():
+    try:
+        with Ops():
+            torch.empty(1).as_subclass(Tensor)
+    except RuntimeError:
+        return True
+    return False
 
 
 def group_by_device(lists, with_indices=False, *, group=torch._C._group_tensors_by_device_and_dtype):

@@ -153,7 +153,7 @@ def grey(red: Value, green: Value, blue: Value, arithmetic: Value, FLOATS: tl.co
     r, g, b = red.to(tl.float32), green.to(tl.float32), blue.to(tl.float32)
     if arithmetic == VERSION_1:
         level = cut_off(r * 0.2989 + g * 0.587 + b * 0.114, FLOATS)
-    elif FLOATS or arithmetic == VERSION_2:
+    elif True if FLOATS else arithmetic == VERSION_2:
         level = cut_off(tl.fma(b, 0.114, tl.fma(g, 0.587, r * 0.2989)), FLOATS)
     else:
         level = (red * 19595 + green * 38470 + blue * 7471 + 32768) >> 16

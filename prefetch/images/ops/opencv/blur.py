@@ -80,8 +80,8 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
             greens += weight * g.to(tl.float32)
             blues += weight * b.to(tl.float32)
             i += 1
-        weight = tl.load(weights + j)
-        red, green, blue = red + weight * reds, green + weight * greens, blue + weight * blues
+        share = tl.load(weights + j)
+        red, green, blue = red + share * reds, green + share * greens, blue + share * blues
         j += 1
     tl.store(target + pixel, pack(nearest_even(red), nearest_even(green), nearest_even(blue)), live)
 

@@ -117,8 +117,8 @@ def _cubic(source: Value, top: Value, left: Value, t_y: Value, t_x: Value, rows:
             r += (word & 255).to(tl.float32) * weight
             g += (word >> 8 & 255).to(tl.float32) * weight
             b += (word >> 16 & 255).to(tl.float32) * weight
-        weight = cubic_weight(t_y, j)
-        red, green, blue = red + r * weight, green + g * weight, blue + b * weight
+        share = cubic_weight(t_y, j)
+        red, green, blue = red + r * share, green + g * share, blue + b * share
     low = clip(nearest_even(red), 0, 255) | clip(nearest_even(green), 0, 255) << 8
     return low | clip(nearest_even(blue), 0, 255) << 16
 

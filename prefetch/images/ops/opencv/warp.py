@@ -214,8 +214,8 @@ def kernel(packed: Value, table: Value, scratch: Value, tiles: Value, columns: V
                 reds += _level(tap, 0) * weight
                 greens += _level(tap, 8) * weight
                 blues += _level(tap, 16) * weight
-            weight = cubic_weight(t_y, j)
-            red, green, blue = red + reds * weight, green + greens * weight, blue + blues * weight
+            share = cubic_weight(t_y, j)
+            red, green, blue = red + reds * share, green + greens * share, blue + blues * share
         word = _rounded(red, way) | _rounded(green, way) << 8 | _rounded(blue, way) << 16
     tl.store(target + pixel, word, live)
 

@@ -10,6 +10,16 @@ int cuLaunchKernelEx(const void* configuration, uintptr_t function, void** param
   return 0;
 }
 
+// Older Tritons launch by this.
+int cuLaunchKernel(uintptr_t function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned,
+                   unsigned shared_bytes, void* stream, void** parameters, void**) {
+  struct {
+    unsigned grid[3], block[3], shared_bytes;
+    void* stream;
+  } configuration{{x, y, z}, {threads, 1, 1}, shared_bytes, stream};
+  return cuLaunchKernelEx(&configuration, function, parameters, nullptr);
+}
+
 int cuModuleGetFunction(uintptr_t* function, void*, const char*) {
   static uintptr_t loaded = 0;
   *function = ++loaded;
