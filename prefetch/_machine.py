@@ -14,6 +14,8 @@ _MPI_COUNTS = (
     *("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"),
     *("PALS_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE"),
 )
+_SLURMS_OWN_STEPS = 0xFFFFFFF0
+_USUAL_GPUS = 8
 # For cgroups of version 2 and 1: the files with a limit, the one with the use, and the statistics' prefix.
 _MEMORY_FILES = (
     (("memory.max", "memory.high"), "memory.current", ""),
@@ -35,8 +37,9 @@ def _setting(*names: str) -> int:
 
 
 def _slurm_tasks() -> int:
-    """On this node, or 0. A batch script is one process, however many tasks its job may start."""
-    if "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ:
+    """On this node, or 0. A batch script or salloc's shell is one process, however many tasks its job may start."""
+    is_step = "SLURM_STEP_ID" in os.environ and _setting("SLURM_STEP_ID") < _SLURMS_OWN_STEPS
+    if "SLURM_JOB_ID" in os.environ and not is_step:
         return 0
     text = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
     counts = [int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
@@ -52,6 +55,8 @@ def _launch() -> tuple[int, int | None]:
         return ranks, _setting("SLURM_CPUS_ON_NODE") or os.cpu_count()
     # Lightning and mp.spawn give no count. They start a rank for each GPU.
     gpus = torch.cuda.device_count() if world > 1 else 0
+    if gpus == 1 and {"LOCAL_RANK", "CUDA_VISIBLE_DEVICES"} <= os.environ.keys():  # Each is shown only its own.
+        gpus = _USUAL_GPUS
     return min(world, max(gpus, _setting("LOCAL_RANK") + 1)) if gpus else world, None
 
 

@@ -29,12 +29,14 @@ VALUES = (str, bytes, int, float, complex, type(None), np.generic, range)
 _CONSTANTS = (
     *(*VALUES, pathlib.PurePath, enum.Enum, re.Pattern, decimal.Decimal, datetime.date, datetime.timedelta),
     *(np.dtype, np.ufunc, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
-    *(types.ModuleType, types.BuiltinFunctionType, types.FrameType, types.CodeType, logging.Logger, DataLoader),
+    *(types.FrameType, types.CodeType, logging.Logger, DataLoader),
 )
 # Their compiled classes cannot be changed, or show all that they hold.
 _WITHOUT_HIDDEN_STATE = ("pyarrow", "pandas", "numpy", "torch")
 _PYTHONS_OWN = {kind for kind in (*vars(builtins).values(), *vars(types).values()) if isinstance(kind, type)}
-_MADE_ON_FIRST_USE = ("__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
+# Python makes these, or changes them, as a class is used.
+_PYTHONS_NOTES = ("_abc_impl", "__slotnames__", "__annotations__", "__annotations_cache__", "__annotate_func__")
+_IMPORTED = "import"  # In place of a global's name, before that of a module that a function imports.
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 
@@ -55,7 +57,8 @@ def is_the_scripts(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     if package == __package__ or package in sys.stdlib_module_names:
         return False
-    file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in (package, str(module)))
+    file = next(filter(None, files), "")
     return module == "__main__" or not (file.startswith(_INSTALLED) or "site-packages" in file)
 
 
@@ -81,6 +84,10 @@ def _globals_read(code: types.CodeType) -> list[list[str]]:
     for step in dis.get_instructions(code):
         if step.opname == "LOAD_GLOBAL":
             chains.append([step.argval])
+        elif step.opname == "IMPORT_NAME":
+            chains.append([_IMPORTED, step.argval])
+            is_in_chain = False
+            continue
         elif is_in_chain and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chains[-1].append(step.argval)
         elif step.opname != "EXTENDED_ARG":
@@ -93,7 +100,7 @@ def _globals_read(code: types.CodeType) -> list[list[str]]:
 
 def _globals_of(function: types.FunctionType) -> Iterator[Any]:
     for name, *attributes in _globals_read(function.__code__):
-        value = function.__globals__.get(name)
+        value = sys.modules.get(attributes.pop(0)) if name == _IMPORTED else function.__globals__.get(name)
         for attribute in attributes:
             if isinstance(value, types.ModuleType) and is_the_scripts(value.__name__):  # As in `config.SIZE`.
                 value = vars(value).get(attribute)
@@ -103,9 +110,18 @@ def _globals_of(function: types.FunctionType) -> Iterator[Any]:
 def parts_of(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):
         read = _globals_of(value) if is_the_scripts(value.__globals__.get("__name__")) else ()
-        return [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__kwdefaults__, *read]
+        return [
+            *(value.__closure__ or ()),
+            *(value.__defaults__ or ()),
+            value.__kwdefaults__,
+            *vars(value).values(),
+            *read,
+        ]
+    if isinstance(value, types.ModuleType):
+        names = vars(value) if is_the_scripts(value.__name__) else {}
+        return [part for name, part in names.items() if not name.startswith("__")]
     if isinstance(value, type):
-        return [*value.__bases__, *(part for name, part in vars(value).items() if name not in _MADE_ON_FIRST_USE)]
+        return [*value.__bases__, *(part for name, part in vars(value).items() if name not in _PYTHONS_NOTES)]
     if type(value) is dict:
         return [*value, *value.values()]
     getattr(value, "__dict__", None)  # Python makes it on first use, which would look like an edit.

@@ -10,9 +10,11 @@ from __future__ import annotations
 import array
 import ctypes
 import heapq
+import io
 import itertools
 import mmap
 import operator
+import pickle
 import random
 import zlib
 from collections.abc import Callable
@@ -28,6 +30,7 @@ from ._torch_private import edit_count
 
 _MOST_OBJECTS = 10_000
 _WHOLE_BYTES, _SAMPLED_VALUES = 16 << 20, 1 << 16
+_MOST_BYTES = 64 << 20  # Of all arrays together. Checking more takes longer than starting workers does.
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -40,7 +43,10 @@ class _Seen(NamedTuple):
     looked: list[Any]
 
     def is_edited(self) -> bool:
-        now = self.look(self.value)
+        try:
+            now = self.look(self.value)
+        except Exception:
+            return True
         if len(now) != len(self.looked):
             return True
         return not all(map(operator.is_, now, self.looked)) and not all(map(_is_same, now, self.looked))
@@ -51,6 +57,9 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _is_mapped(values: Any) -> bool:
+    """Of a file that the workers see too, which they do not after a write to a private copy."""
+    if getattr(values, "mode", None) == "c":
+        return False
     while isinstance(values, np.ndarray):
         values = values.base
     return isinstance(values, mmap.mmap)
@@ -68,18 +77,36 @@ def _look_at_tensor(tensor: torch.Tensor) -> list[Any]:
     if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or tensor.nbytes > _WHOLE_BYTES:
         return [edit_count(tensor)]
     try:
-        return [edit_count(tensor), *_look_at_array(tensor.detach().numpy())]
-    except (TypeError, RuntimeError):  # A dtype or a subclass that NumPy cannot show.
+        return [edit_count(tensor), *_look_at_array(np.from_dlpack(tensor.detach()))]  # numpy() would forbid resize_().
+    except (BufferError, TypeError, RuntimeError):  # A dtype or a subclass that NumPy cannot show.
         return [edit_count(tensor)]
 
 
 def _look_at_buffer(data: Any) -> list[Any]:
-    return _look_at_array(np.frombuffer(data, np.uint8))
+    return _look_at_array(np.frombuffer(data.getvalue() if isinstance(data, io.BytesIO) else data, np.uint8))
+
+
+def _look_at_generator(generator: Any) -> list[Any]:
+    return [
+        generator.get_state().numpy().tobytes() if isinstance(generator, torch.Generator) else pickle.dumps(generator)
+    ]
+
+
+def _bytes_in(value: Any) -> int:
+    """Those that a checksum would go through, and that no other process shares."""
+    if isinstance(value, torch.Tensor):
+        is_dense = value.is_cpu and value.layout == torch.strided and not value.is_nested
+        return value.nbytes if is_dense and not value.is_shared() else 0
+    if isinstance(value, np.ndarray):
+        return 0 if _is_mapped(value) else value.nbytes
+    if isinstance(value, io.BytesIO):
+        return len(value.getvalue())
+    return memoryview(value).nbytes if isinstance(value, (bytearray, array.array)) else 0
 
 
 class Snapshot:
-    def __init__(self, *roots: Any) -> None:
-        self._roots = roots
+    def __init__(self, *roots: Any, most_bytes: float = _MOST_BYTES) -> None:
+        self._roots, self._most_bytes = roots, most_bytes
         self._ignored: set[int] = set()
         self._walk()
 
@@ -87,21 +114,25 @@ class Snapshot:
         self.has_own_generator = False
         self.has_remote_state = False  # In a multiprocessing manager, where we cannot look.
         self.unseen = ""  # What could be edited without our noticing, if anything.
+        self._bytes = 0
         self._private: list[_Seen] = []
         self._shared: list[_Seen] = []
         # What lies in a long container comes last, so that it cannot crowd the transforms out.
-        order, visited = itertools.count(), set[int]()
+        order, visited, is_cut = itertools.count(), set[int](), False
         queue = [(1, next(order), root) for root in self._roots]
         while queue and len(visited) < _MOST_OBJECTS:
             among, _, value = heapq.heappop(queue)
             if id(value) not in visited:
                 visited.add(id(value))
-                parts = self._visit(value)
-                if not are_constants(parts):
-                    among = max(among, len(parts))
-                    for part in itertools.islice(itertools.filterfalse(is_constant, parts), _MOST_OBJECTS):
-                        heapq.heappush(queue, (among, next(order), part))
-        if queue:
+                try:
+                    parts = self._visit(value)
+                    held = [] if are_constants(parts) else itertools.filterfalse(is_constant, parts)
+                    for number, part in enumerate(itertools.islice(held, _MOST_OBJECTS + 1)):
+                        heapq.heappush(queue, (max(among, len(parts)), next(order), part))
+                        is_cut |= number == _MOST_OBJECTS
+                except Exception:  # A proxy of a dead object, a lazy module's parameter or the like.
+                    self.unseen = f"a {type(value).__name__} that cannot be looked into"
+        if queue or is_cut:
             self.unseen = f"over {_MOST_OBJECTS:,} objects"
         self.has_shared_memory = bool(self._shared) or self.has_remote_state
 
@@ -111,21 +142,26 @@ class Snapshot:
         kind: Any = type(value)
         parts: list[Any] | None = None  # Those to visit, if they are not all that `look` gives.
         look: Callable[[Any], list[Any]] = parts_of
+        size = _bytes_in(value)
+        self._bytes += min(size, _WHOLE_BYTES)
+        if size > _WHOLE_BYTES:
+            self.unseen = f"an array of {size_text(size)}"
+        elif size and self._bytes > self._most_bytes:
+            self.unseen = f"over {size_text(self._most_bytes)} of arrays"
+            return []
         if isinstance(value, torch.Tensor):
             is_shared = value.is_cpu and value.layout == torch.strided and value.is_shared()
             seen, look, parts = self._shared if is_shared else seen, _look_at_tensor, []
-            if value.is_cpu and value.layout == torch.strided and not (is_shared or value.is_nested):
-                self._note_size(value.nbytes)
         elif isinstance(value, np.ndarray):
             look, parts = _look_at_array, value.ravel().tolist() if value.dtype.hasobject else []
-            self._note_size(0 if _is_mapped(value) else value.nbytes)
-        elif isinstance(value, (_C_DATA, bytearray, array.array)):
+            parts += [value.mask] if isinstance(value, np.ma.MaskedArray) else []
+        elif isinstance(value, (_C_DATA, bytearray, array.array, io.BytesIO)):
             seen, look, parts = self._shared if isinstance(value, _C_DATA) else seen, _look_at_buffer, []
-            self._note_size(memoryview(value).nbytes if seen is self._private else 0)
-        elif isinstance(value, (*_GENERATORS, BaseProxy)):
-            self.has_own_generator |= isinstance(value, _GENERATORS) and value not in _GLOBAL_GENERATORS
+        elif isinstance(value, BaseProxy) or any(value is shared for shared in _GLOBAL_GENERATORS):
             self.has_remote_state |= isinstance(value, BaseProxy)
             return []
+        elif isinstance(value, _GENERATORS):
+            self.has_own_generator, look, parts = True, _look_at_generator, []
         elif isinstance(value, type):
             parts = None if is_the_scripts(value.__module__) else list(value.__bases__)
         elif hides_state(kind):
@@ -137,10 +173,6 @@ class Snapshot:
             seen.append(_Seen(settings, parts_of, parts_of(settings)))
             return [part for part in settings.values() if not isinstance(part, _GENERATORS)]
         return looked if parts is None else parts
-
-    def _note_size(self, size: int) -> None:
-        if size > _WHOLE_BYTES:
-            self.unseen = f"an array of {size_text(size)}"
 
     def is_edited(self) -> bool:
         watched = (seen for seen in self._shared if id(seen.value) not in self._ignored)

@@ -17,7 +17,10 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, JpegImagePlugin
+from torchvision import transforms
+from torchvision.datasets import folder
+from torchvision.transforms import v2
 
 from ._torch_private import has_hooks
 
@@ -31,6 +34,10 @@ _LIBRARIES = (
 )
 # Any attribute that the code mentions may be a method of these.
 _VALUES = (Image.Image, torch.Tensor)
+_PATCHED_MODULES = (
+    *(Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, JpegImagePlugin),
+    *(folder, transforms, transforms.functional, v2, v2.functional),
+)
 _MOST_REMEMBERED = 512  # A dataset may make classes as it goes.
 
 
@@ -78,6 +85,7 @@ class _Walk:
         self._followed: set[tuple[Any, type | None]] = set()
         for part in skipped:
             if type(part) is not tuple:
+                self.replaced = self.replaced or (getattr(part, "__name__", "a function") if is_foreign(part) else "")
                 self._follow(part, None)
                 continue
             owner, *names = part
@@ -91,7 +99,9 @@ class _Walk:
         if is_code or isinstance(value, ModuleType) or even_if_missing:
             is_there = name in owner if isinstance(owner, dict) else hasattr(owner, name)
             self.places.setdefault(id(owner), (owner, {}))[1][name] = is_there
-        if is_code and is_foreign(value):
+        # Another of Python's own functions, such as gzip.open, is no built-in either.
+        is_no_built_in = type(value) is FunctionType and name in vars(builtins) and _home(value) not in _LIBRARIES
+        if is_no_built_in or (is_code and is_foreign(value)):
             where = owner.get("__name__", "a table") if isinstance(owner, dict) else owner.__name__
             self.replaced = self.replaced or f"{where}.{getattr(name, '__name__', name)}"
         elif is_code:
@@ -107,6 +117,7 @@ class _Walk:
             return
         self._followed.add((function, receiver))
         names = dict.fromkeys(_names_in(function.__code__))
+        names.pop("__import__", None)  # Consoles and notebooks wrap it.
         holders: list[Any] = [*_VALUES, *filter(None, [receiver])]
         for name in names:
             is_built_in = name in vars(builtins) and name not in function.__globals__
@@ -165,6 +176,18 @@ def _looks(owner: Any, names: dict[Any, bool]) -> Iterator[Callable[[Any], Any]]
 
 
 stock_code = functools.lru_cache(_MOST_REMEMBERED)(StockCode)
+
+
+def state_of_image_libraries() -> list[Any]:
+    """Their functions and settings. Workers that were started while any of these was another lack that patch."""
+    found = [factory for factory, _ in Image.OPEN.values() if is_foreign(factory)]
+    for module in _PATCHED_MODULES:
+        for name, value in vars(module).items():
+            if callable(value) or (name.isupper() and isinstance(value, (int, type(None)))):
+                found.append(value)
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                found += (part for part in vars(value).values() if callable(part) or type(part) is classmethod)
+    return [*found, builtins.open]
 
 
 def is_stock(instance: Any, *methods: str) -> bool:

@@ -45,6 +45,7 @@ LOADER_CODE = (
 # What default_collate runs for samples of tensors, arrays and numbers.
 COLLATE_CODE = (
     (_collate, "collate", "default_collate"),
+    (torch, "stack"),
     (_collate.default_collate_fn_map, torch.Tensor, np.ndarray, int, float, tuple, dict),
 )
 # How the private attributes of a DataLoader start.

@@ -33,7 +33,7 @@ def why_not(device: torch.device) -> str:
     try:
         import triton
     except ImportError as error:
-        return f"{error}; pip install triton"
+        return f"{error}; pip install {error.name or 'triton'}"
 
     def probe(unused: int) -> None:
         pass
@@ -58,6 +58,8 @@ def release() -> tuple[int, ...]:
 
 def way_out(error: Exception) -> str:
     """For an error of Triton's. It builds a launcher in C for each kernel, and keeps it in a folder."""
+    if isinstance(error, ModuleNotFoundError):  # Triton 3.0 needs setuptools, and does not say so.
+        return f"pip install {error.name}"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return "Triton needs a C compiler: apt install gcc"

@@ -95,6 +95,8 @@ LAUNCHERS = {
     "srun that binds": ({**_STEP, "SLURM_NTASKS": 8, "SLURM_TASKS_PER_NODE": 8, "WORLD_SIZE": 8}, 4, 1, (64, 4)),
     "srun on unequal nodes": ({**_STEP, "SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": 2}, 8, 1, (128, 8)),
     "srun of one spawner": ({**_STEP, "SLURM_NTASKS": 1, "SLURM_TASKS_PER_NODE": 1, "WORLD_SIZE": 4}, 32, 4, (128, 8)),
+    "a spawner that hides GPUs": ({"LOCAL_RANK": 0, "WORLD_SIZE": 8, "CUDA_VISIBLE_DEVICES": 0}, 64, 1, (64, 8)),
+    "salloc's shell": ({**_STEP, "SLURM_STEP_ID": 4294967290, "SLURM_TASKS_PER_NODE": 8}, 32, 8, (512, 32)),
     "a batch script": ({"SLURM_JOB_ID": 7, "SLURM_TASKS_PER_NODE": 16}, 16, 1, (512, 16)),
 }
 

@@ -1,7 +1,9 @@
 """A shortcut runs only while all that it skips is the libraries' own."""
 
+import builtins
 import contextlib
 import functools
+import gzip
 import warnings
 from unittest import mock
 
@@ -112,10 +114,11 @@ def _plugin(transform):
         (lambda transform: contextlib.nullcontext(), {"loader", "recipe", "whole batch"}),
         (_plugin, {"loader", "recipe", "whole batch"}),
         (wrapping(warnings, "warn"), {"loader", "recipe", "whole batch"}),
+        (wrapping(builtins, "__import__", lambda module: module), {"loader", "recipe", "whole batch"}),
         (wrapping(Image, "open", lambda image: image), {"recipe"}),
         (MEDDLING["a hook on a transform"], {"loader"}),
     ],
-    ids=["nothing", "a plugin", "warnings", "Image.open", "a hook"],
+    ids=["nothing", "a plugin", "warnings", "import", "Image.open", "a hook"],
 )
 def test_only_the_shortcuts_that_would_skip_a_change_give_way(folder, taken, start, left):
     dataset = datasets.ImageFolder(folder, usual())
@@ -159,6 +162,13 @@ def test_rows_are_not_gathered_past_a_change(start):
     with start(None):
         assert "gather" not in str(assert_matches_unwrapped(lambda: loader))
         assert not torch.equal(epochs_of(loader)[0][0][0], before[0][0][0])
+
+
+def test_another_of_pythons_functions_is_no_built_in(folder, tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a" / "0.jpg").write_bytes(gzip.compress(next(folder.rglob("*.jpg")).read_bytes()))
+    with mock.patch.object(datasets.folder, "open", gzip.open, create=True):
+        assert_matches_unwrapped(lambda: DataLoader(datasets.ImageFolder(tmp_path, usual())))
 
 
 def test_every_kind_of_wrapper_is_foreign():

@@ -44,9 +44,14 @@ def test_any_pillow_gives_the_stock_batches(folder, device, request):
     assert sum("cuda-prefetch" in str(warning.message) for warning in caught) == is_simd
 
 
+def library_named(name):
+    """Under .ci/stacks, one that cannot be imported fails the test."""
+    return importlib.import_module(name) if os.environ.get("STACK") else pytest.importorskip(name)
+
+
 class Augmented(Dataset):
     def __init__(self, bare=False, **options):
-        library = pytest.importorskip("albumentations")
+        library = library_named("albumentations")
         tensors = importlib.import_module("albumentations.pytorch")
         flips = library.OneOf([library.HorizontalFlip(), library.VerticalFlip()])
         self.first = library.RandomCrop(40, 40) if bare else None
@@ -62,7 +67,7 @@ class Augmented(Dataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_any_albumentations_gives_the_stock_batches(device, workers):
-    version = pytest.importorskip("albumentations").__version__
+    version = library_named("albumentations").__version__
     options = {} if version.startswith(("1.3", "1.4.20")) else {"seed": 1}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -99,9 +104,7 @@ def test_seed_reaches_any_albumentations_and_leaves_it_whole(bare):
 @pytest.mark.parametrize("name", ["decode_image", "decode_jpeg"])
 @pytest.mark.parametrize("cache", [None, "host"])
 def test_torchcodec_has_only_the_crop_decoded(tmp_path, device, name, cache):
-    if os.environ.get("STACK") != "torchcodec":
-        pytest.importorskip("torchcodec")
-    decode = getattr(importlib.import_module("torchcodec.decoders"), name)
+    decode = getattr(library_named("torchcodec.decoders"), name)
     (tmp_path / "a").mkdir()
     for number in range(8):
         exif = Image.Exif()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._snapshot import Snapshot
+from .._stock_code import state_of_image_libraries
 from ..datasets.sharded import Sharded
 from ..epochs.schedule import Schedule
 from ..readers.base import Source
@@ -17,6 +18,7 @@ class WorkerCopies:
         self._dataset = loader.dataset
         self._settings = source.worker_settings()
         self._snapshot = Snapshot(loader.dataset, loader.collate_fn, loader.worker_init_fn, source.options.augment)
+        self._libraries = state_of_image_libraries()
         self._was_edited = False
         # Persistent workers keep their first copy under torch, so whoever asks for them counts on no more.
         self._keeps_unseen = loader.persistent_workers
@@ -29,7 +31,7 @@ class WorkerCopies:
 
     def are_current(self, source: Source) -> bool:
         is_in_doubt = self._was_edited or self.unseen or self._settings != source.worker_settings()
-        return not is_in_doubt and not self._snapshot.is_edited()
+        return not is_in_doubt and self._libraries == state_of_image_libraries() and not self._snapshot.is_edited()
 
     def before_set_epoch(self) -> None:
         if hasattr(self._dataset, "set_epoch"):

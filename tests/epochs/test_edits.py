@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import io
 import multiprocessing
 import random
+import sys
 import time
 import types
 import warnings
@@ -344,7 +346,7 @@ def test_a_generator_that_seed_cannot_reach_is_named():
 
 
 SCALE = 1
-SETTINGS = types.ModuleType("settings")
+SETTINGS = types.ModuleType("the_scripts_settings")
 
 
 class Holder(Dataset):
@@ -364,6 +366,12 @@ class Holder(Dataset):
 
 def _set(owner, key, value):
     owner[key] = value
+
+
+def _imported(held):
+    import the_scripts_settings
+
+    return the_scripts_settings.size
 
 
 _MANY = 30_000
@@ -405,13 +413,61 @@ HARD_TO_SEE = {
         lambda held: held.getpixel((0, 0)),
         lambda dataset, patch: dataset.held.putpixel((0, 0), 5),
     ),
+    "an object that a long list repeats": (
+        lambda: [[1]] * _MANY + [[2]] * _MANY,
+        lambda held: held[-1][0],
+        lambda dataset, patch: _set(dataset.held[-1], 0, 5),
+    ),
+    "a module that is held": (
+        lambda: SETTINGS,
+        lambda held: held.size,
+        lambda _, patch: patch.setattr(SETTINGS, "size", 5),
+    ),
+    "a module that is imported late": (lambda: 1, _imported, lambda _, patch: patch.setattr(SETTINGS, "size", 5)),
+    "a built-in method's dict": (
+        lambda: {0: 1}.get,
+        lambda held: held(0),
+        lambda dataset, _: _set(dataset.held.__self__, 0, 5),
+    ),
+    "a function's attribute": (
+        lambda: _imported,
+        lambda held: held.size,
+        lambda _, patch: patch.setattr(_imported, "size", 5),
+    ),
+    "a BytesIO": (
+        lambda: io.BytesIO(b"a"),
+        lambda held: held.getvalue()[0],
+        lambda dataset, _: dataset.held.write(b"b"),
+    ),
+    "a generator's seed": (
+        torch.Generator,
+        lambda held: held.initial_seed() % 99,
+        lambda dataset, _: dataset.held.manual_seed(5),
+    ),
+    "the last of many arrays": (
+        lambda: [np.ones(8 << 20, np.uint8) for _ in range(10)],
+        lambda held: int(held[-1][7]),
+        lambda dataset, patch: _set(dataset.held[-1], 7, 5),
+    ),
+    "a step beside a lazy module": (
+        lambda: torch.nn.LazyLinear(3),
+        callable,
+        lambda dataset, _: _set(dataset.steps[0], 0, 5),
+    ),
+    "a patch to Pillow": (
+        lambda: "L",
+        lambda held: Image.new(held, (1, 1)).width,
+        lambda dataset, patch: patch.setattr(Image, "new", lambda mode, size, new=Image.new: new(mode, (5, 5))),
+    ),
     "a class attribute": (lambda: 1, int, lambda dataset, patch: patch.setattr(Holder, "offset", 5)),
     "a global": (lambda: 1, int, lambda dataset, patch: patch.setitem(globals(), "SCALE", 5)),
     "a module's setting": (lambda: 1, int, lambda dataset, patch: patch.setattr(SETTINGS, "shift", 5)),
 }
-SETTINGS.shift = 0
+SETTINGS.shift, SETTINGS.size, _imported.size = 0, 1, 1
+sys.modules[SETTINGS.__name__] = SETTINGS
 
 
+@pytest.mark.filterwarnings("ignore:.*generator of its own")
 @pytest.mark.parametrize("name", HARD_TO_SEE)
 def test_an_edit_that_is_hard_to_see_reaches_the_workers(monkeypatch, name):
     make, read, edit = HARD_TO_SEE[name]

@@ -18,6 +18,7 @@ from torchvision import transforms as v1
 from torchvision.datasets import folder
 from torchvision.transforms import _functional_pil, _functional_tensor, v2
 from torchvision.transforms import functional as F1
+from torchvision.transforms.v2 import functional as F2
 
 
 def marked(value):
@@ -138,6 +139,10 @@ MEDDLING = {
     "the normalize of tensors": wrapping(_functional_tensor, "normalize"),
     "torch.from_numpy": wrapping(
         torch, "from_numpy", lambda tensor: tensor.flip(0) if tensor.shape[2:] == (3,) else tensor
+    ),
+    "torch.stack": wrapping(torch, "stack"),
+    "a kernel of version 2": lambda transform: mock.patch.dict(
+        F2._utils._KERNEL_REGISTRY[F2.normalize], {torch.Tensor: lambda image, **_: marked(image)}
     ),
     "a crop's draws": both(
         wrapping(v1.RandomResizedCrop, "get_params", lambda box: (0, 0, *box[2:])),

@@ -43,7 +43,7 @@ _MOST_REPEATS_ON_CPU, _MOST_REPEATS_ON_DEVICE = 2, 16
 _CALLED_INSTEAD = (
     (Image.Image, "convert", "copy", "crop", "paste", "resize", "tobytes"),
     (Image, "fromarray", "frombytes", "new"),
-    (torch, "from_numpy"),
+    (torch, "from_numpy", "stack"),
     (np, "array", "asarray"),
 )
 

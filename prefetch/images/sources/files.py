@@ -22,7 +22,7 @@ from ..model.unhooked import Unhooked
 from .cache.reader import CacheReader
 from .decoding import Decoding
 from .jpeg import Jpeg, has_window_decoder, is_surely_upright
-from .opened import READ_AT_ONCE, Contents, loads_as_usual
+from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
 # format, and for one whose decoding could fail.
@@ -113,7 +113,10 @@ class Files:
         if image.format == "JPEG" and image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]:
             return None
         started = time.perf_counter()
-        data = contents()
+        try:
+            data = contents()
+        except TooLarge:
+            return None
         self._decoding.stats.read += time.perf_counter() - started
         source = opener(data, image.mode == "RGB", self._decoding)
         return source if source is not None and (source.width, source.height) == image.size else None

@@ -61,6 +61,10 @@ def local_file(file: Any) -> io.FileIO | None:
     return raw if type(raw) is io.FileIO else None
 
 
+class TooLarge(OSError):
+    """The file is left to Pillow."""
+
+
 class Contents:
     """An opened image's bytes, which are read when they are first wanted, and only once."""
 
@@ -69,9 +73,12 @@ class Contents:
         self._data: bytes | None = None
 
     def __call__(self) -> bytes:
-        if self._data is None:
-            image = self._image
-            self._data = _read(image.fp, is_jpeg=isinstance(image, JpegImagePlugin.JpegImageFile))
+        file: Any = self._image.fp
+        is_jpeg = self._image.format == "JPEG"
+        if self._data is None and (is_jpeg or not _is_large_and_local(file)):
+            self._data = _read(file, is_jpeg=is_jpeg)
+        if self._data is None or len(self._data) > READ_AT_ONCE:
+            raise TooLarge
         return self._data
 
     def give_back(self) -> None:
@@ -81,10 +88,14 @@ class Contents:
             image.fp = _Again(self._data, image.fp)
 
 
+def _is_large_and_local(file: Any) -> bool:
+    return local_file(file) is not None and file.seek(0, io.SEEK_END) > READ_AT_ONCE
+
+
 def _read(file: Any, *, is_jpeg: bool) -> bytes:
     if type(file) is io.BytesIO:
         return file.getvalue()
-    if local_file(file) and file.seek(0, io.SEEK_END) <= READ_AT_ONCE:
+    if local_file(file) and not _is_large_and_local(file):
         file.seek(0)
         return file.read()
     # Each byte may come over a network, and a motion photo has a clip after its picture.

@@ -109,3 +109,13 @@ def test_a_header_that_pillow_accepts_still_has_only_its_window_decoded(tmp_path
     with CudaPrefetcher(DataLoader(Opening(lambda: default_loader(tmp_path / "a.jpg")), 2), "cpu") as loader:
         list(loader)
         assert loader.plan().decoder.startswith("libjpeg-turbo")
+
+
+@pytest.mark.parametrize("form", ["BMP", "JPEG"])
+@pytest.mark.parametrize("kind", ["path", "remote"])
+def test_a_file_that_is_too_large_to_read_at_once_is_not_cut_short(tmp_path, monkeypatch, form, kind):
+    monkeypatch.setattr("prefetch.images.sources.opened.READ_AT_ONCE", 70_000)
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    (path := tmp_path / "large").write_bytes(data := encoded(form, quality=98))
+    dataset = Opening(lambda: Image.open(path if kind == "path" else Remote(data)).rotate(180).crop((0, 0, 128, 128)))
+    assert_matches_unwrapped(lambda: DataLoader(dataset, 2), epochs=2, cache="host")

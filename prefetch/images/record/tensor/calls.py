@@ -10,6 +10,7 @@ import torch
 from torchvision import tv_tensors
 
 from ...._patching import Original
+from ...._stock_code import StockCode
 from ...model.recorded import TENSOR, Call, Lowering, RecordedImage, RecordedTensor, Row, Unsupported
 from ...model.unhooked import Unhooked
 from ...sources.memory import snapshot
@@ -17,6 +18,7 @@ from ..recorder import Recorder
 from .lazy_tensors import lazy_tensor, live_tensor_recording, real, tensor_recording
 from .recordings import TensorRecording
 
+_STACK = StockCode((torch, "stack"))
 _MOST_FRAMES = 256  # A larger stack of real images is probably a whole dataset.
 
 
@@ -120,6 +122,8 @@ def stack(recorder: Recorder, tensors: Sequence[Any], *, join: bool = False) -> 
 
 def collate(recorder: Recorder, original: Original, batch: Any, /, **options: Any) -> Any:
     """default_collate, for tensors."""
+    if _STACK.replaced():
+        return original(batch, **options)
     stacked = stack(recorder, batch) if any(map(tensor_recording, batch)) else None
     if stacked is None:
         stacked = recorder.batch.stack(batch)
