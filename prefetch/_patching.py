@@ -234,6 +234,8 @@ class Hooks:
                 for owner, attribute, ours, theirs in self._made:
                     if getattr(owner, attribute) is theirs:
                         setattr(owner, attribute, ours)
+                    if attribute == "__dict__":  # A script may have given the function other defaults.
+                        ours["__wrapped__"].__defaults__ = owner.__defaults__
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

@@ -11,6 +11,7 @@ import builtins
 import contextlib
 import functools
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -71,6 +72,11 @@ def is_foreign(value: Any) -> bool:
     return not is_stock or ((inner := _inner(value)) is not None and is_foreign(inner))
 
 
+def _written_at(value: Any) -> str:
+    code = value.__code__ if type(value) is FunctionType else None
+    return "" if code is None else f" ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+
+
 def _names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -103,7 +109,7 @@ class _Walk:
         is_no_built_in = type(value) is FunctionType and name in vars(builtins) and _home(value) not in _LIBRARIES
         if is_no_built_in or (is_code and is_foreign(value)):
             where = owner.get("__name__", "a table") if isinstance(owner, dict) else owner.__name__
-            self.replaced = self.replaced or f"{where}.{getattr(name, '__name__', name)}"
+            self.replaced = self.replaced or f"{where}.{getattr(name, '__name__', name)}{_written_at(value)}"
         elif is_code:
             self._follow(value, receiver)
         return value

@@ -131,7 +131,10 @@ def test_only_the_shortcuts_that_would_skip_a_change_give_way(folder, taken, sta
 @pytest.mark.cuda
 def test_work_that_stays_on_the_cpu_names_what_was_replaced(folder):
     dataset = datasets.ImageFolder(folder, usual(v1, v1.RandomSolarize(99, 1)))
-    with MEDDLING["ImageOps._lut"](None), pytest.warns(UserWarning, match=r"depends on PIL\.ImageOps\._lut"):
+    with (
+        MEDDLING["ImageOps._lut"](None),
+        pytest.warns(UserWarning, match=r"PIL\.ImageOps\._lut \(meddling\.py:\d+\) is replaced"),
+    ):
         assert_matches_unwrapped(lambda: DataLoader(dataset, 8, num_workers=1), "cuda")
 
 

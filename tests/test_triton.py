@@ -12,7 +12,8 @@ from prefetch.epochs.permutation import permuted
 
 
 def test_the_short_launch_path_tells_the_driver_what_the_public_one_does():
-    pytest.importorskip("triton")
+    if not pytest.importorskip("triton").__version__.startswith(_triton._KNOWN_RELEASES):
+        pytest.skip("this Triton is launched by its public way")
     command = [sys.executable, SUPPORT / "triton_launch_check.py"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

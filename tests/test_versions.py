@@ -34,7 +34,7 @@ def run(script, **options):
 
 def test_any_pillow_gives_the_stock_batches(folder, device, request):
     is_simd = "post" in Image.__version__
-    assert is_simd == (os.environ.get("STACK") == "any_pillow")
+    assert is_simd == (os.environ.get("STACK") == "pillow-simd")
     if is_simd:
         request.node.add_marker(pytest.mark.fails_a_check)
     with warnings.catch_warnings(record=True) as caught:
@@ -45,8 +45,9 @@ def test_any_pillow_gives_the_stock_batches(folder, device, request):
 
 
 def library_named(name):
-    """Under .ci/stacks, one that cannot be imported fails the test."""
-    return importlib.import_module(name) if os.environ.get("STACK") else pytest.importorskip(name)
+    """In its own stack of .ci/stacks, one that cannot be imported fails the test."""
+    is_installed = os.environ.get("STACK", "").startswith(name.partition(".")[0])
+    return importlib.import_module(name) if is_installed else pytest.importorskip(name)
 
 
 class Augmented(Dataset):
@@ -120,6 +121,22 @@ def test_torchcodec_has_only_the_crop_decoded(tmp_path, device, name, cache):
         tmp_path, lambda x: (x.stride(), x), loader=functools.partial(decode, mode="UNCHANGED")
     )
     assert_matches_unwrapped(lambda: DataLoader(whole, None), device, cache=cache)
+
+
+@pytest.mark.cuda
+def test_an_old_triton_leaves_decoding_to_the_workers(folder, monkeypatch):
+    monkeypatch.setattr("prefetch._triton.release", lambda: (3, 3))
+    dataset = datasets.ImageFolder(folder, RECIPE)
+    with pytest.warns(UserWarning, match='decode="gpu" needs .*workers decode'):
+        plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 8, num_workers=1), "cuda", decode="gpu")
+    assert plan.offloaded and plan.decoder != "gpu"
+
+
+def test_our_decoder_gets_its_own_libjpeg_whatever_was_imported_before():
+    if importlib.util.find_spec("prefetch._jpeg") is None:
+        pytest.skip("built without libjpeg-turbo")
+    script = "import cv2, torchvision; from prefetch.images.sources import jpeg; assert jpeg.has_window_decoder()"
+    assert "cuda-prefetch" not in run(["-c", script], cwd="/").stderr
 
 
 def test_a_torchvision_without_its_decoders_still_works(folder):

@@ -115,6 +115,6 @@ def _length(dataset: Any) -> int:
 def _missing_for_gpu_decoding() -> str:
     if not has_window_decoder():
         return "libjpeg-turbo, which this installation lacks"
-    if _triton.release() < (3, 3):  # Its kernels keep tuples.
-        return "Triton 3.3 or newer, which comes with torch 2.7"
+    if _triton.release() < (3, 4):  # Its kernels index tuples.
+        return "Triton 3.4 or newer, which comes with torch 2.8"
     return "" if importlib.util.find_spec("prefetch._scan") else "the extension prefetch._scan, which was not built"

@@ -59,7 +59,9 @@ class HookedReader(Reader):
         if path is None or is_out_of_resources(error):
             return error
         sample = "" if index is None else f" (sample {index})"
-        return about_file(error, f"{path}{sample} cannot be read: {error}. {self._way_past_a_bad_file}")
+        return about_file(
+            error, f"{path}{sample} cannot be read: {str(error).rstrip('.')}. {self._way_past_a_bad_file}"
+        )
 
 
 class SampleReader(HookedReader):

@@ -84,7 +84,12 @@ def causes(facts: Evidence) -> list[Advice]:
         text = f"Loading waits for a free core {queued:.0%} of its time. Stop other programs, or get more cores."
         add(8, "busy-cores", text, without(queued))
     if is_crowded:
-        add(1, "too-many-workers", f"{workers} workers share {facts.cores:g} cores. Set num_workers={cores}.", 1.1)
+        add(
+            1,
+            "too-many-workers",
+            f"{workers} workers share {facts.cores:g} core{'s' * (facts.cores != 1)}. Set num_workers={cores}.",
+            1.1,
+        )
     if storage > 0.5 and facts.busy:
         way = ', or keep it in memory with cache="host"' if facts.can_cache and not facts.has_cache else ""
         text = f"Loading waits for storage {storage:.0%} of its time. Use more workers or a local disk{way}."

@@ -41,7 +41,7 @@ class Writer:
                 way = "lower batch_size"
                 if most < SLOT_BYTES:
                     way = f"all slots share one file, so raise `ulimit -f`, use fewer workers or {way}"
-                raise ValueError(f"a batch is over the limit of {size_text(most)}; {way}")
+                raise ValueError(f"a batch of at least {size_text(end)} is over the limit of {size_text(most)}; {way}")
             # Views of the old mapping stay good: both show the same pages.
             memory = self._mappings[self._slot] = self._slots.map(self._slot, min(max(2 * end, least_mapping), most))
         self.size = end

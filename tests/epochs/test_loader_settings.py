@@ -133,6 +133,7 @@ class SlowFirst(Draws):
         return index
 
 
+@pytest.mark.skipif(not hasattr(DataLoader([]), "in_order"), reason="needs torch 2.6")
 def test_out_of_order_delivers_what_is_ready_and_loses_nothing():
     got = []
     for batch in CudaPrefetcher(DataLoader(SlowFirst(12), num_workers=2, in_order=False), "cpu"):

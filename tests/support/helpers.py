@@ -24,7 +24,7 @@ SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
 
 TRITON = tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) if find_spec("triton") else ()
-DECODES_ON_GPU = TRITON >= (3, 3)
+DECODES_ON_GPU = TRITON >= (3, 4)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -80,6 +80,15 @@ def _opener(name):
         yield
 
 
+@contextlib.contextmanager
+def _defaults(function, defaults):
+    before, function.__defaults__ = function.__defaults__, defaults
+    try:
+        yield
+    finally:
+        function.__defaults__ = before
+
+
 def _steps(transform):
     return getattr(transform, "transforms", [])
 
@@ -128,6 +137,7 @@ MEDDLING = {
     "Image.crop": wrapping(Image.Image, "crop"),
     "Image.resize": wrapping(Image.Image, "resize"),
     "a partial of Image.resize": lambda transform: mock.patch.object(Image.Image, "resize", _REDUCING),
+    "the defaults of Image.resize": lambda transform: _defaults(Image.Image.resize, (None, None, 1.0)),
     "Image.transpose": wrapping(Image.Image, "transpose"),
     "Image.point": wrapping(Image.Image, "point"),
     "Image.blend": wrapping(Image, "blend"),

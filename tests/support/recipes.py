@@ -1,6 +1,8 @@
 """One transform for each op and mode, as a function of the torchvision version's module."""
 
+import torch
 from torchvision.transforms import InterpolationMode as Mode
+from torchvision.transforms import v2
 
 
 def ops(side):
@@ -95,11 +97,17 @@ STAY_ON_CPU_FOR_TENSORS = {"rotate-bicubic", "rotate-expand", "rotate-quarter"}
 FOR_UINT8_ONLY = {"solarize", "order", "rotate", "rotate-bilinear", "perspective"}  # Their numbers go up to 255.
 
 
+# Some builds of version 2 resize uint8 tensors by way of floats, as torchvision 0.19 does with AVX-512.
+_BYTES = torch.randint(256, (3, 40, 50), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+RESIZES_BYTES = not torch.equal(v2.Resize(31)(_BYTES), v2.Resize(31)(_BYTES.float()).round().byte())
+
+
 def levels_of(name, is_v1, form, pixels):
     """How many levels off one op may be on an image of so many pixels, whose form is "PIL", "uint8" or "float"."""
     if form != "uint8":
         return int(form == "PIL" and name == "blur")
-    if is_v1 and name == "two-resizes":
+    by_floats = is_v1 or not RESIZES_BYTES
+    if by_floats and name == "two-resizes":
         return 4
     has_mean = pixels > 65_793 and name in {"contrast", "jitter", "autocontrast", "rand-augment", "trivial-augment"}
-    return 2 * (has_mean or name == "blur" or name in BILINEAR_WARPS or (is_v1 and name in RESIZES))
+    return 2 * (has_mean or name == "blur" or name in BILINEAR_WARPS or (by_floats and name in RESIZES))

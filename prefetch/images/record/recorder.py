@@ -178,7 +178,7 @@ def replaced_for(skipped: Skipped) -> str:
 
 def require_stock(skipped: Skipped) -> None:
     if name := replaced_for(skipped):
-        raise Unsupported(f"depends on {name}, which has been replaced; do that work in a transform instead")
+        raise Unsupported(f"is not recorded while {name} is replaced; do that work in a transform instead")
 
 
 _IMMUTABLE = {int, float, bool, str, type(None)}

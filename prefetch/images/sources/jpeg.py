@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, features
 from PIL.JpegImagePlugin import JpegImageFile
 
+from ..._errors import warn
 from ..model.launch import PACKED, Placed, interleaved
 from ..model.payload import Payload
 from ..model.source import ImageSource, from_pil
@@ -23,7 +24,10 @@ from .decoding import Decoding
 # Other JPEG libraries round differently, and the pixels have to be Pillow's.
 _jpeg: Any = None
 if importlib.util.find_spec("prefetch._jpeg") and features.check_feature("libjpeg_turbo"):
-    _jpeg = importlib.import_module("prefetch._jpeg")
+    try:
+        _jpeg = importlib.import_module("prefetch._jpeg")
+    except ImportError as error:  # Its libjpeg is gone, or another library has loaded an older one of the same name.
+        warn(f"the JPEG decoder cannot be loaded ({error}), so Pillow decodes whole images. See docs/install.md.")
 
 _JFIF, _EXIF, _FRAMES, _SCAN = 0xE0, 0xE1, (0xC0, 0xC1), 0xDA
 # Tables, the restart interval and comments. The probe has checked all that Pillow checks of them.

@@ -17,7 +17,7 @@ from torchvision.datasets.folder import default_loader
 from torchvision.io import decode_image
 
 if not DECODES_ON_GPU:
-    pytest.skip("needs Triton 3.3", allow_module_level=True)
+    pytest.skip("needs Triton 3.4", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 

@@ -119,3 +119,15 @@ def test_a_file_that_is_too_large_to_read_at_once_is_not_cut_short(tmp_path, mon
     (path := tmp_path / "large").write_bytes(data := encoded(form, quality=98))
     dataset = Opening(lambda: Image.open(path if kind == "path" else Remote(data)).rotate(180).crop((0, 0, 128, 128)))
     assert_matches_unwrapped(lambda: DataLoader(dataset, 2), epochs=2, cache="host")
+
+
+@pytest.mark.parametrize("opener", [default_loader, lambda path: Image.open(path).convert("RGB")])
+def test_the_cache_follows_pillows_settings_when_they_are_tightened(tmp_path, monkeypatch, opener):
+    (tmp_path / "a.jpg").write_bytes(encoded(size=(200, 200))[:-900])
+    loader = DataLoader(Opening(lambda: opener(tmp_path / "a.jpg")), 2)
+    with CudaPrefetcher(loader, "cpu", cache="host") as wrapped:
+        for lenient, most, outcome in [(True, None, "set()"), (False, None, "OSError"), (True, 30_000, "bomb")]:
+            monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", lenient)
+            monkeypatch.setattr("PIL.Image.MAX_IMAGE_PIXELS", most)
+            assert outcome in next(iter(loader))[1][0]
+            assert outcome in next(iter(wrapped))[1][0]

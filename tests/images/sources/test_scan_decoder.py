@@ -9,7 +9,7 @@ from helpers import DECODES_ON_GPU
 from jpegs import random_window, small_files, whole
 
 if not DECODES_ON_GPU:
-    pytest.skip("needs Triton 3.3", allow_module_level=True)
+    pytest.skip("needs Triton 3.4", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 

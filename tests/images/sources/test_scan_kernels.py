@@ -9,7 +9,7 @@ from jpegs import SAMPLINGS, encoded, never_resynchronising, random_window, save
 from PIL import Image
 
 if not DECODES_ON_GPU:
-    pytest.skip("needs Triton 3.3", allow_module_level=True)
+    pytest.skip("needs Triton 3.4", allow_module_level=True)
 pytest.importorskip("prefetch._jpeg")
 pytest.importorskip("prefetch._scan")
 

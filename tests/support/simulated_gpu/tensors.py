@@ -82,7 +82,9 @@ default_generators = tuple(Generator(index) for index in range(DEVICES))
 
 def _written(func, args, kwargs):
     given = {**dict(zip((argument.name for argument in func._schema.arguments), args)), **kwargs}
-    names = [argument.name for argument in func._schema.arguments if argument.is_write]
+    names = [
+        argument.name for argument in func._schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]
     return tensors_in(given.get(name) for name in names)
 
 

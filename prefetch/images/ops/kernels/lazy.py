@@ -3,7 +3,7 @@
 `@jit` only keeps the function. At its first launch, Triton gets a copy whose globals are what it expects: `tl`,
 the other `@jit` functions as its own, and the module's numbers as constants.
 
-Kernels must compile from Triton 3.0 on, which rules three things out. A tuple cannot be kept or indexed. `and` and `or`
+An op must compile from Triton 3.0 on, which rules three things out. A tuple cannot be kept or indexed. `and` and `or`
 compile both sides even if the first is a constant, so write `x if CONSTANT else False`. And a name that an inner
 loop sets must not be set again later in the outer one, or the compiler crashes.
 """

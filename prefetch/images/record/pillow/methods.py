@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from typing import Any
 
@@ -52,10 +54,21 @@ def start_image(recorder: Recorder, image: Any) -> ImageRecording | None:
         return ImageRecording(RecordedImage.of(snapshot(image), PIL), recorder.notes.take_unplaced())
 
 
+@functools.lru_cache(256)
+def _has_same_defaults(function: Original, present: object, lowering: Lowering) -> bool:
+    """A lowering has Pillow's own defaults, which a script may have changed. `present` keeps the answer up to date."""
+    if not function.__module__.startswith("PIL."):
+        return True
+    ours, theirs = (inspect.signature(each, follow_wrapped=False).parameters for each in (lowering, function))
+    return all(ours[name].default in (theirs[name].default, ours[name].empty) for name in ours.keys() & theirs.keys())
+
+
 def extended(recorder: Recorder, recording: ImageRecording, lowering: Lowering, call: Call) -> ImageRecording | None:
     """The recording of the call's result, or None if the call has to be made for real."""
     operation = call.function.__name__
     try:
+        if not _has_same_defaults(call.function, getattr(call.function, "__defaults__", None), lowering):
+            raise Unsupported("has been given other defaults; pass those as arguments instead")
         recorded = recorder.lowered(recording.recorded, lowering, call)
     except Unsupported as error:
         recorder.notes.refuse(recording.names, operation, error)

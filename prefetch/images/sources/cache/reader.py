@@ -26,7 +26,7 @@ from ..._private import can_defer_pillow
 from ...model.unhooked import Unhooked
 from .. import opened
 from . import encoded
-from .encoded import Encoded, key_of
+from .encoded import Encoded
 from .images import Arriving, CachedBatch, Decoded, InCache
 from .index import CacheIndex, Entry
 from .max_side import shrunk, shrunk_array, size_within
@@ -39,6 +39,11 @@ _AS_STORED, _AS_RGB = b"stored", b"rgb"
 # Formats in which loading does nothing but decode.
 _PLAIN = (JpegImageFile, PngImageFile, BmpImageFile, PpmImageFile)
 _LOSSY = ("JPEG", "MPO", "WEBP")
+
+
+def _key(recipe: bytes, data: bytes) -> bytes:
+    """Pillow's settings decide whether a file can be decoded at all, and a script may tighten them."""
+    return encoded.key_of(recipe + repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)).encode(), data)
 
 
 class CacheReader:
@@ -107,7 +112,7 @@ class CacheReader:
         try:
             file = encoded.at_path(path, os.stat(path))
         except FileNotFoundError:  # No newer pixels have taken the place of those that were kept.
-            name = self.index.name(key_of(_AS_RGB + b" at", os.fsencode(path)))
+            name = self.index.name(_key(_AS_RGB + b" at", os.fsencode(path)))
             if name is None or not name.entry.ready:
                 return None
             return self._kept(name.entry, lambda: self._decode_rgb(encoded.read_again(Encoded(bytes, path)))[0])
@@ -126,7 +131,7 @@ class CacheReader:
 
     def _rgb_entry(self, path: str) -> Entry | None:
         """The entry that as_rgb() would use, if that takes no more than a look at the file's status."""
-        name = self.index.name(key_of(_AS_RGB + b" at", os.fsencode(path)))
+        name = self.index.name(_key(_AS_RGB + b" at", os.fsencode(path)))
         if name is None or not name.entry.ready or name.signature == encoded.UNSETTLED:
             return None
         try:
@@ -182,7 +187,7 @@ class CacheReader:
         index, name_key, name = self.index, b"", None
         is_wanted = self.max_side is not None or index.has_room(size)
         if file.path is not None:
-            name_key = key_of(recipe + b" at", os.fsencode(file.path))
+            name_key = _key(recipe + b" at", os.fsencode(file.path))
             name = index.name(name_key)
             if name is not None and name.entry.ready and name.signature == file.signature != encoded.UNSETTLED:
                 return self._kept(name.entry, lambda: decode(encoded.read_again(file))[0])
@@ -194,7 +199,7 @@ class CacheReader:
         except OSError:
             return None
         self._stats.read += time.perf_counter() - started
-        key = key_of(recipe, data)
+        key = _key(recipe, data)
         entry = index.entry(key)
         if entry is not None and entry.ready:
             pixels = self._kept(entry, lambda: decode(data)[0])
