@@ -145,7 +145,7 @@ import torch, torchvision.io
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 for name in torchvision.io.__all__:
-    delattr(torchvision.io, name)
+    vars(torchvision.io).pop(name, None)
 torch.ops.image = object()
 from prefetch import compare
 dataset = datasets.ImageFolder({str(folder)!r}, transforms.Compose([transforms.Resize((9, 9)), transforms.ToTensor()]))
