@@ -26,8 +26,9 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", ALBUMENTATIONS_NO_TELEMETRY="1",
 RECIPE = v1.Compose([v1.RandomResizedCrop(32), v1.RandomHorizontalFlip(), v1.ToTensor(), v1.Normalize(MEAN, STD)])
 
 
-def run(script, **options):
-    result = subprocess.run([sys.executable, *script], capture_output=True, text=True, **options)
+def run(script, cwd="/"):
+    """Outside the checkout, whose extensions may be for another Python."""
+    result = subprocess.run([sys.executable, *script], capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -136,7 +137,7 @@ def test_our_decoder_gets_its_own_libjpeg_whatever_was_imported_before():
     if importlib.util.find_spec("prefetch._jpeg") is None:
         pytest.skip("built without libjpeg-turbo")
     script = "import cv2, torchvision; from prefetch.images.sources import jpeg; assert jpeg.has_window_decoder()"
-    assert "cuda-prefetch" not in run(["-c", script], cwd="/").stderr
+    assert "cuda-prefetch" not in run(["-c", script]).stderr
 
 
 def test_a_torchvision_without_its_decoders_still_works(folder):

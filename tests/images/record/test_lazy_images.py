@@ -177,6 +177,7 @@ def test_a_kept_stand_in_is_right_outside_the_loader_and_in_other_threads():
     assert all(type(image) is tv_tensors.Image for image in kept)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_hooked_functions_keep_their_signatures_and_can_be_scripted():
     want = inspect.signature(F1.resize)
 

@@ -1,6 +1,7 @@
 """Run by test_failures.py: victim.py CASE. It prints "ready" once its workers are at work."""
 
 import ctypes
+import multiprocessing
 import os
 import resource
 import sys
@@ -43,6 +44,7 @@ def stuck(method, then):
 
 
 def tight():
+    multiprocessing.set_start_method("fork")
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -41,6 +41,8 @@ ANSWERS(cuDeviceGetAttribute, int, kSharedBytes, int, int)  // Of the attributes
 ANSWERS(cuFuncGetAttribute, int, attribute == 0 ? kMostThreads : 0, int attribute, void*)
 ANSWERS(cuPointerGetAttribute, uintptr_t, pointer, int, uintptr_t pointer)
 
+int cuStreamIsCapturing(void*, int* status) { return *status = 0; }
+
 int cuModuleUnload() { return 0; }
 
 // Triton's modules link to these, but have no cause to call them here.
