@@ -72,7 +72,8 @@ def _members(operand):
 
 def _parse(text, start):
     """The statements of the body that opens at `start`, the places of its labels, and its registers' types."""
-    statements, labels, types, scopes, jumps = [], {}, {"%is_target": "pred"}, [], []
+    statements, labels, types, scopes = [], {}, {"%is_target": "pred"}, []
+    tables = dict(re.findall(r"([$\w]+):\s*\.branchtargets([^;]*);", text))
     line = text.count("\n", 0, start) + 1
     for found in _STATEMENT.finditer(text, start):
         statement, line = found[1], line + found[0].count("\n")
@@ -89,10 +90,8 @@ def _parse(text, start):
                 if len(scopes) > 1:  # Inline assembly uses the same names again and again.
                     scopes[-1][name] = name = f"%inner{len(types)}_"
                 types[name.partition("<")[0]] = declared[1]
-        elif statement.startswith(".branchtargets"):
-            jumps = _members(statement.removeprefix(".branchtargets").rstrip(";"))
-        elif jump := re.fullmatch(r"brx\.idx(?:\.uni)?\s+(\S+),.*", statement, re.S):  # Its table comes just before it.
-            for number, label in enumerate(jumps):
+        elif jump := re.fullmatch(r"brx\.idx(?:\.uni)?\s+(\S+),\s*(\S+);", statement):
+            for number, label in enumerate(_members(tables[jump[2]])):
                 statements.append(Statement(line, "", "setp.eq.u32", ["%is_target", jump[1], str(number)]))
                 statements.append(Statement(line, "%is_target", "bra", [label]))
             statements.append(Statement(line, "", "trap", []))
@@ -100,6 +99,8 @@ def _parse(text, start):
             if scopes[-1]:
                 statement = re.sub(r"(?<![.\w])%?\w+", lambda name: scopes[-1].get(name[0], name[0]), statement)
             guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?([^\s;]+)(.*);", statement, re.S).groups("")
+            if opcode.startswith("red."):  # An atomic whose result nobody wants.
+                opcode, rest = f"atom{opcode[3:]}", f"_, {rest}"
             statements.append(
                 Statement(line, guard, _spelled(opcode), [part.strip() for part in _OPERAND.findall(rest)])
             )
