@@ -72,7 +72,17 @@ def test_a_change_from_before_the_first_batch_holds_in_workers(folder, device, n
         assert_matches_unwrapped(lambda: DataLoader(dataset, 8, num_workers=1), device, epochs=2)
 
 
-@pytest.mark.parametrize("name", ["Image.open", "Image.crop", "a flip's forward", "the normalize of tensors"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Image.open",
+        "Image.crop",
+        "a flip's forward",
+        "the normalize of tensors",
+        "a hook on a transform",
+        "a method of one transform",
+    ],
+)
 def test_a_change_in_the_middle_of_a_batch_holds_from_the_next_sample(folder, name):
     class Importing(datasets.ImageFolder):
         def __getitem__(self, index):

@@ -29,10 +29,11 @@ if importlib.util.find_spec("prefetch._jpeg") and features.check_feature("libjpe
     except ImportError as error:  # Its libjpeg is gone, or another library has loaded an older one of the same name.
         warn(f"the JPEG decoder cannot be loaded ({error}), so Pillow decodes whole images. See docs/install.md.")
 
-_JFIF, _EXIF, _FRAMES, _SCAN = 0xE0, 0xE1, (0xC0, 0xC1), 0xDA
+_EXIF, _FRAMES, _SCAN = 0xE1, (0xC0, 0xC1), 0xDA
 # Tables, the restart interval and comments. The probe has checked all that Pillow checks of them.
 _WITHOUT_METADATA = (*_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE)
-_JFIF_BYTES = 14
+# The commonest metadata, by marker. Pillow accepts these whatever follows their fixed fields.
+_HARMLESS, _FIXED_BYTES = {0xE0: b"JFIF", 0xE2: b"ICC_PROFILE\0"}, 14
 # EXIF's orientation tag in both byte orders: its number, and the whole entry for an upright image.
 _ORIENTATIONS = ((b"\x01\x12", b"\x01\x12\0\x03\0\0\0\x01\0\x01"), (b"\x12\x01", b"\x12\x01\x03\0\x01\0\0\0\x01\0"))
 
@@ -86,7 +87,8 @@ class Jpeg(ImageSource):
     @property
     def has_plain_header(self) -> bool:  # type: ignore[override]
         return all(
-            marker in _WITHOUT_METADATA or (marker == _JFIF and end - start >= _JFIF_BYTES)
+            marker in _WITHOUT_METADATA
+            or (marker in _HARMLESS and end - start >= _FIXED_BYTES and self.data.startswith(_HARMLESS[marker], start))
             for marker, start, end in _segments(self.data)
         )
 

@@ -98,7 +98,7 @@ HEADERS = {
 def test_the_default_loader_refuses_and_warns_as_pillow_does(tmp_path, name, decode):
     (tmp_path / "a.jpg").write_bytes(with_segment(encoded(size=(150, 200)), *HEADERS[name]))
     loader = DataLoader(Opening(lambda: default_loader(tmp_path / "a.jpg")), 2)
-    assert next(iter(loader))[1][0] != "set()" or name.startswith("a profile")
+    assert next(iter(loader))[1][0] != "set()"
     assert_matches_unwrapped(lambda: loader, "cuda" if decode == "gpu" else "cpu", decode=decode)
 
 

@@ -20,6 +20,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ...._stock_code import stock_code
+from ...._torch_private import has_hooks
 from ..._private import V2_MAKE_PARAMS, log_ratio_of
 from ...model.view import COPY, Axis, View
 from ...ops.geometry import pillow_goes_down_first
@@ -46,9 +47,14 @@ class SkippedSteps:
         self._steps = steps
         calls = [(kind, "__call__", "forward") for kind in map(type, steps)]
         self._code = stock_code(*calls, (Image.Image, "crop", "resize", "transpose"))
+        self._modules = [step for step in steps if isinstance(step, torch.nn.Module)]
 
     def are_stock(self) -> bool:
         return not self._code.replaced() and not any(map(self._code.is_changed_on, self._steps))
+
+    def are_still_stock(self) -> bool:
+        """Quicker, for a caller who knows that their attributes have not changed."""
+        return not self._code.replaced() and not any(map(has_hooks, self._modules))
 
 
 class _Numbers:

@@ -75,7 +75,7 @@ class Recipe:
 
     def is_current(self, transforms: list[Any]) -> bool:
         """A dataset may change its transforms between any two samples."""
-        if not self._skipped.are_stock() or torch.get_default_dtype() is not torch.float32:
+        if not self._skipped.are_still_stock() or torch.get_default_dtype() is not torch.float32:
             return False
         try:
             return transforms[: len(self.steps)] == self.steps and list(map(vars, self.steps)) == self._settings
