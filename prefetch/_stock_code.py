@@ -154,7 +154,7 @@ class StockCode:
         self._found = looks, [look(owner) for look, owner in looks], walk.replaced  # At once, for other threads.
 
     def replaced(self) -> str:
-        """The name of a part that is not its library's own, or "". It takes a few microseconds."""
+        """The name of a part that is not its library's own, or "". It takes some microseconds."""
         looks, seen, replaced = self._found
         with contextlib.suppress(AttributeError, KeyError):
             if [look(owner) for look, owner in looks] == seen:

@@ -91,7 +91,7 @@ class Remote:
 
     def __init__(self, data):
         self._file, self.served = io.BytesIO(data), 0
-        self.seek, self.tell = self._file.seek, self._file.tell
+        self.seek, self.tell, self.readline = self._file.seek, self._file.tell, self._file.readline
 
     def read(self, size=None):
         part = self._file.read(size)
