@@ -17,7 +17,7 @@ from typing import Any
 import albumentations as A
 import cv2
 import numpy as np
-from real_code import _as_on_a_gpu, _seconds
+from speed.real_code import _as_on_a_gpu, _seconds
 from support.common import SIDE, TINY, run
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets import ImageFolder
