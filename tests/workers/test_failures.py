@@ -168,11 +168,14 @@ def test_a_stuck_worker_is_named_at_timeout():
             time.sleep(600 * (index == 7))
             return index
 
+    others = set(multiprocessing.active_children())
     with pytest.raises(
         RuntimeError, match=r"timed out after 3 seconds: worker 1 \(pid \d+\) is stuck reading sample 7"
     ):
         list(CudaPrefetcher(DataLoader(Stuck(), 2, num_workers=2, timeout=3), "cpu"))
-    assert not multiprocessing.active_children()
+    for worker in set(multiprocessing.active_children()) - others:
+        worker.join(30)  # On a busy machine, one that was killed may take a moment to go. It would sleep for 600.
+        assert not worker.is_alive()
 
 
 def held():
