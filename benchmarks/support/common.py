@@ -51,9 +51,17 @@ def print_row(row: Row) -> None:
 
 
 @contextlib.contextmanager
-def parsed(parts: Iterable[str], doc: str | None, *, data: bool = True) -> Iterator[argparse.Namespace]:
-    """The command line. It also prints what machine this is."""
+def parsed(
+    parts: Iterable[str],
+    doc: str | None,
+    *,
+    data: bool = True,
+    options: Callable[[argparse.ArgumentParser], None] | None = None,
+) -> Iterator[argparse.Namespace]:
+    """The command line, to which `options` may add. It also prints what machine this is."""
     parser = argparse.ArgumentParser(description=doc)
+    if options is not None:
+        options(parser)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=3, help="the least time for one measurement")
     parser.add_argument("--out", type=Path, default=Path(tempfile.gettempdir()), help="where files are saved")
@@ -76,9 +84,9 @@ def parsed(parts: Iterable[str], doc: str | None, *, data: bool = True) -> Itera
         yield arguments
 
 
-def run(parts: dict[str, Callable[[argparse.Namespace], None]], doc: str | None, *, data: bool = True) -> None:
+def run(parts: dict[str, Callable[[argparse.Namespace], None]], doc: str | None, **settings: Any) -> None:
     """Runs the parts named on the command line, or all."""
-    with parsed(parts, doc, data=data) as arguments:
+    with parsed(parts, doc, **settings) as arguments:
         for name in arguments.parts or parts:
             print(f"## {name}", flush=True)
             parts[name](arguments)
