@@ -49,7 +49,9 @@ def extension(
 
 
 extensions = [
-    extension("core", "mapping.h", "permutation.h", "ring.h", libraries=("dl", "pthread"), flags=("-pthread",)),
+    extension(
+        "core", "mapping.h", "objects.h", "permutation.h", "ring.h", libraries=("dl", "pthread"), flags=("-pthread",)
+    ),
     extension("jpeg", "jpeg*.h", libraries=("jpeg",), linking=own_libjpeg()),
     extension("scan", "scan*.h"),
     # A fused multiply-add rounds once where Pillow rounds twice. Without traps, loops with choices vectorise.

@@ -1,4 +1,4 @@
-// prefetch._core: Python's view of the ring and the permutation, and the workers' watchdog.
+// prefetch._core: Python's view of the ring, the permutation and the loops over objects, and the workers' watchdog.
 #include <linux/memfd.h>
 #include <pybind11/pybind11.h>
 #include <sys/syscall.h>
@@ -9,6 +9,7 @@
 #include <cstring>
 #include <thread>
 
+#include "objects.h"
 #include "permutation.h"
 #include "ring.h"
 
@@ -98,6 +99,10 @@ PYBIND11_MODULE(_core, module) {
       .def("published", &Ring::published)
       .def("wait", &Ring::wait, WithoutGil());
 
+  module.def("are_unchanged", [](const py::tuple& places, py::handle missing) {
+    return prefetch::are_unchanged(places.ptr(), missing.ptr());
+  });
+  module.def("is_plain_data", [](py::handle value) { return prefetch::is_plain_data(value.ptr()); });
   module.def("exit_with", &exit_with);
   module.def("memory_file", &memory_file);
   module.def("permute", &permute);

@@ -99,13 +99,13 @@ class Decoder {
   uint32_t width() const { return info_.image_width; }
 
   // Writes window.height * window.width * 3 bytes. False on any damage.
-  bool decode(Bytes file, Window window, uint8_t* out) {
+  bool decode(Bytes file, Window window, uint8_t* out, bool blue_first = false) {
     if (setjmp(escape_)) return false;
-    return start(file) && read(window, out);
+    return start(file, blue_first) && read(window, out);
   }
 
  private:
-  bool start(Bytes file) {
+  bool start(Bytes file, bool blue_first = false) {
     jpeg_create_decompress(&info_);
     jpeg_mem_src(&info_, file.data, file.size);
     jpeg_read_header(&info_, TRUE);
@@ -120,7 +120,7 @@ class Decoder {
       const jpeg_component_info& part = info_.comp_info[i];
       if (part.h_samp_factor > most || part.v_samp_factor > most) return false;
     }
-    info_.out_color_space = JCS_RGB;
+    info_.out_color_space = blue_first ? JCS_EXT_BGR : JCS_RGB;
     return jpeg_start_decompress(&info_);
   }
 

@@ -20,7 +20,7 @@ py::object probe(std::string_view file) {
   return py::make_tuple(decoder.height(), decoder.width());
 }
 
-bool decode(std::string_view file, uint32_t top, uint32_t left, const py::buffer& out) {
+bool decode(std::string_view file, uint32_t top, uint32_t left, const py::buffer& out, bool blue_first) {
   py::buffer_info view = out.request(true);
   if (view.ndim != 3 || view.itemsize != 1 || view.shape[2] != 3 ||
       !PyBuffer_IsContiguous(view.view(), 'C')) {
@@ -29,12 +29,12 @@ bool decode(std::string_view file, uint32_t top, uint32_t left, const py::buffer
   jpeg::Window window{top, left, static_cast<uint32_t>(view.shape[0]),
                       static_cast<uint32_t>(view.shape[1])};
   py::gil_scoped_release released;
-  return jpeg::Decoder().decode(bytes_of(file), window, static_cast<uint8_t*>(view.ptr));
+  return jpeg::Decoder().decode(bytes_of(file), window, static_cast<uint8_t*>(view.ptr), blue_first);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_jpeg, module) {
   module.def("probe", &probe);
-  module.def("decode", &decode);
+  module.def("decode", &decode, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("blue_first") = false);
 }

@@ -92,18 +92,19 @@ void resample(Canvas& canvas, PyObject* arguments) {
 }
 
 void colour(Canvas& canvas, PyObject* arguments) {
-  double change, amount, limit;
-  parse(arguments, "ddd", &change, &amount, &limit);
+  double change, amount, limit, arithmetic = int(Arithmetic::kPillow);
+  parse(arguments, "ddd|d", &change, &amount, &limit, &arithmetic);
   require(!std::isnan(amount) && !std::isnan(limit), "a colour change needs numbers");
   WithoutGil released;
-  canvas.colour(member(change, ColourChange::kSolarize), amount, limit);
+  canvas.colour(member(change, ColourChange::kSolarize), amount, limit, member(arithmetic, Arithmetic::kVersion2));
 }
 
 void tone(Canvas& canvas, PyObject* arguments) {
-  double change, factor;
-  parse(arguments, "dd", &change, &factor);
+  double change, factor, arithmetic = int(Arithmetic::kPillow);
+  int is_grey = 0;
+  parse(arguments, "dd|dp", &change, &factor, &arithmetic, &is_grey);
   WithoutGil released;
-  canvas.tone(member(change, ToneChange::kEqualize), factor);
+  canvas.tone(member(change, ToneChange::kEqualize), factor, member(arithmetic, Arithmetic::kVersion2), is_grey != 0);
 }
 
 void lookup(Canvas& canvas, PyObject* arguments) {

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import importlib.util
+from typing import Any
 
 from ._errors import warn
 from ._options import Options
@@ -15,6 +17,11 @@ _CAUSE = "cuda-prefetch was installed without its C++ extension, which needs Lin
 @functools.cache
 def has_ring() -> bool:
     return importlib.util.find_spec(_EXTENSION) is not None
+
+
+def core() -> Any:
+    """The extension, or None."""
+    return importlib.import_module(_EXTENSION) if has_ring() else None
 
 
 def check_without_ring(options: Options, *, is_generated: bool) -> None:

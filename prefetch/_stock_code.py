@@ -8,12 +8,10 @@ only costs speed. Every place found is looked at again before each use, since a 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
-import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,6 +21,7 @@ from torchvision import transforms
 from torchvision.datasets import folder
 from torchvision.transforms import v2
 
+from ._native import core
 from ._torch_private import has_hooks
 
 # A library's function, or a module, class or dict followed by names in it.
@@ -39,6 +38,7 @@ _PATCHED_MODULES = (
     *(Image, ImageEnhance, ImageFile, ImageFilter, ImageOps, JpegImagePlugin),
     *(folder, transforms, transforms.functional, v2, v2.functional),
 )
+_MISSING = object()
 _MOST_REMEMBERED = 512  # A dataset may make classes as it goes.
 
 
@@ -86,7 +86,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 class _Walk:
     def __init__(self, skipped: tuple[Skipped, ...]) -> None:
-        self.places: dict[int, tuple[Any, dict[Any, bool]]] = {}  # Each dict or class, with names in it.
+        self.places: dict[tuple[int, Any], Any] = {}  # Each dict or class, by its id and a name in it.
         self.replaced = ""
         self._followed: set[tuple[Any, type | None]] = set()
         for part in skipped:
@@ -103,8 +103,7 @@ class _Walk:
         value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
         is_code = callable(value) or type(value) is property
         if is_code or isinstance(value, ModuleType) or even_if_missing:
-            is_there = name in owner if isinstance(owner, dict) else hasattr(owner, name)
-            self.places.setdefault(id(owner), (owner, {}))[1][name] = is_there
+            self.places[id(owner), name] = owner
         # Another of Python's own functions, such as gzip.open, is no built-in either.
         is_no_built_in = type(value) is FunctionType and name in vars(builtins) and _home(value) not in _LIBRARIES
         if is_no_built_in or (is_code and is_foreign(value)):
@@ -149,18 +148,15 @@ class StockCode:
 
     def _walk(self) -> None:
         walk = _Walk(self._skipped)
-        self._methods = {name for owner, names in walk.places.values() if not isinstance(owner, dict) for name in names}
-        looks = [(look, owner) for owner, names in walk.places.values() for look in _looks(owner, names)]
-        self._found = looks, [look(owner) for look, owner in looks], walk.replaced  # At once, for other threads.
+        self._methods = {name for (_, name), owner in walk.places.items() if not isinstance(owner, dict)}
+        places = [part for (_, name), owner in walk.places.items() for part in (owner, name, _stored(owner, name))]
+        self._found = tuple(places), walk.replaced  # At once, for other threads.
 
     def replaced(self) -> str:
-        """The name of a part that is not its library's own, or "". It takes some microseconds."""
-        looks, seen, replaced = self._found
-        with contextlib.suppress(AttributeError, KeyError):
-            if [look(owner) for look, owner in looks] == seen:
-                return replaced
-        self._walk()
-        return self._found[2]
+        """The name of a part that is not its library's own, or "". It takes about a microsecond."""
+        if not _are_unchanged(self._found[0], _MISSING):
+            self._walk()
+        return self._found[1]
 
     def is_changed_on(self, instance: Any) -> bool:
         """Whether this one object has a hook, or a method of its own, that would be skipped."""
@@ -171,16 +167,18 @@ class StockCode:
         )
 
 
-def _looks(owner: Any, names: dict[Any, bool]) -> Iterator[Callable[[Any], Any]]:
-    """Functions whose results change if one of these names is given another value. It says of each if it has one."""
-    is_dict = isinstance(owner, dict)
-    if present := [name for name, is_there in names.items() if is_there]:
-        yield (operator.itemgetter if is_dict else operator.attrgetter)(*present)
-    missing = [name for name, is_there in names.items() if not is_there]
-    if missing:
-        yield len if is_dict else lambda kind: [hasattr(kind, name) for name in missing]
+def _stored(owner: Any, name: Any) -> Any:
+    """In a dict, or in a class or its bases, without asking any descriptor."""
+    if isinstance(owner, dict):
+        return owner.get(name, _MISSING)
+    return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), _MISSING)
 
 
+def _are_unchanged_slowly(places: tuple[Any, ...], missing: object) -> bool:
+    return all(_stored(owner, name) is value for owner, name, value in zip(*[iter(places)] * 3))
+
+
+_are_unchanged = core().are_unchanged if core() else _are_unchanged_slowly
 stock_code = functools.lru_cache(_MOST_REMEMBERED)(StockCode)
 
 

@@ -87,6 +87,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
+def has_memory_to_itself(tensor: torch.Tensor) -> bool:
+    """Whether torch allocated it, and no other tensor has it. Asking makes one more user."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared() and torch._C._storage_Use_Count(storage._cdata) == 2
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

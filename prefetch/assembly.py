@@ -74,8 +74,10 @@ class Assembly:
         else:
             ring = self._ring_of(depth + 2 if is_async else 1)
             skipped = loader.num_workers if source.takes_over and not repeatable else 0
-            feed = InlineFeed(reader, ring, self._stream, skipped and skipped * loader.prefetch_factor)
             reads_ahead = reads_ahead and (repeatable or not source.shares_draws)
+            feed = InlineFeed(
+                reader, ring, self._stream, skipped and skipped * loader.prefetch_factor, waits=reads_ahead
+            )
         self._spare = None
         self._pipelines.append(Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0))
         return self._pipelines[-1]

@@ -1,15 +1,17 @@
 // One image on its way through its recorded steps, small enough to stay in the processor's cache.
-// Each method is the op of the same name in prefetch/images/ops, with Pillow's arithmetic.
+// Each method is the op of the same name in prefetch/images/ops, with the library's arithmetic.
 #pragma once
 
 #include "filters.h"
 #include "resample.h"
+#include "tensor_colour.h"
 #include "warp.h"
 
 namespace prefetch::pixels {
 
 enum class ColourChange { kBrightness, kSaturation, kHue, kGrey, kPosterize, kSolarize };
 enum class ToneChange { kContrast, kAutocontrast, kEqualize };
+enum class Arithmetic { kVersion1, kPillow, kVersion2 };
 enum class Interpolation { kNearest, kBilinear, kBicubic };
 
 // Channel c of pixel (y, x) goes to data[c * channel + y * row + x * pixel].
@@ -43,7 +45,11 @@ class Canvas {
 
   void resample(const View& view) { load(image().strided(), 0, 0, view); }
 
-  void colour(ColourChange change, double amount, double limit) {
+  void colour(ColourChange change, double amount, double limit, Arithmetic arithmetic = Arithmetic::kPillow) {
+    if (arithmetic != Arithmetic::kPillow && change < ColourChange::kPosterize) {
+      return arithmetic == Arithmetic::kVersion2 ? colour_of_tensor<TensorColour<true>>(change, amount)
+                                                 : colour_of_tensor<TensorColour<false>>(change, amount);
+    }
     float factor = float(amount);
     int whole = int(std::clamp(amount, 0.0, 255.0)), below = int(std::ceil(std::clamp(limit, 0.0, 256.0)));
     in_place([=](Planes& image) {
@@ -58,7 +64,11 @@ class Canvas {
     });
   }
 
-  void tone(ToneChange change, double factor) {
+  void tone(ToneChange change, double factor, Arithmetic arithmetic = Arithmetic::kPillow, bool is_grey = false) {
+    if (arithmetic != Arithmetic::kPillow && change != ToneChange::kEqualize) {
+      return arithmetic == Arithmetic::kVersion2 ? tone_of_tensor<TensorColour<true>>(change, factor, is_grey)
+                                                 : tone_of_tensor<TensorColour<false>>(change, factor, is_grey);
+    }
     in_place([=](Planes& image) {
       if (change == ToneChange::kContrast) return blend_with(image, mean_grey(image), float(factor));
       for (int c = 0; c < image.channels; ++c) {
@@ -120,6 +130,25 @@ class Canvas {
   }
 
  private:
+  template <class Tensor>
+  void colour_of_tensor(ColourChange change, double amount) {
+    require(change != ColourChange::kHue || std::abs(amount) <= 0.5, "a hue turns by half at most");
+    if (change != ColourChange::kBrightness) spread();  // The weights of the channels do not add up to one.
+    in_place([=](Planes& image) {
+      if (change == ColourChange::kBrightness) return Tensor::blend_with(image, 0, amount);
+      if (change == ColourChange::kSaturation) return Tensor::saturate(image, amount);
+      change == ColourChange::kHue ? Tensor::turn_hue(image, float(amount)) : Tensor::make_grey(image);
+    });
+  }
+
+  template <class Tensor>
+  void tone_of_tensor(ToneChange change, double factor, bool is_grey) {
+    in_place([=](Planes& image) {
+      if (change == ToneChange::kContrast) return Tensor::blend_with(image, Tensor::mean_grey(image, is_grey), factor);
+      for (int c = 0; c < image.channels; ++c) Tensor::autocontrast(image.plane(c), image.area());
+    });
+  }
+
   template <class Work>
   void in_place(const Work& work) {
     image();

@@ -61,6 +61,16 @@ inline void make_grey(Planes& image) {
 // Compilers turn nested conditions back into branches.
 inline int pick(bool first, int one, int other) { return other ^ ((one ^ other) & -int(first)); }
 
+// A channel is greatest in two sectors of the circle of hues, and in between in the one on either side.
+PREFETCH_INLINE void by_sector(int sector, int most, int middle, int least, int& red, int& green, int& blue) {
+  auto channel = [&](int first) {
+    int since = sector - first + 6;
+    since -= pick(since >= 6, 6, 0);
+    return pick(since < 2, most, pick((since == 2) | (since == 5), middle, least));
+  };
+  red = channel(5), green = channel(1), blue = channel(3);
+}
+
 // Through 8-bit HSV. One step of hue is six levels, so the width of every float matters.
 PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
   each_colour(image, [](int& red, int& green, int& blue) {
@@ -80,14 +90,7 @@ PREFETCH_INLINE void turn_hue(Planes& image, int turn) {
     float within = float(position - sector * 255) / 255.0f, saturation = float(green) / 255;
     auto less = [value](double share) { return int(value * (1 - share) + 0.5); };
     int least = less(saturation), falling = less(saturation * within), rising = less(saturation * (1.0 - within));
-    int middle = pick((sector & 1) != 0, falling, rising);
-    // A channel is greatest in the two sectors from `first`, and in between in the one on either side.
-    auto channel = [&](int first) {
-      int since = sector - first + 6;
-      since -= pick(since >= 6, 6, 0);
-      return pick(since < 2, value, pick((since == 2) | (since == 5), middle, least));
-    };
-    red = channel(5), green = channel(1), blue = channel(3);
+    by_sector(sector, value, pick((sector & 1) != 0, falling, rising), least, red, green, blue);
   });
 }
 
@@ -104,9 +107,14 @@ inline void look_up(uint8_t* values, size_t size, const Table& table) {
   for (size_t i = 0; i < size; ++i) values[i] = table[values[i]];
 }
 
-inline void autocontrast(uint8_t* values, size_t size) {
+inline std::pair<int, int> range_of(const uint8_t* values, size_t size) {
   uint8_t low = 255, high = 0;
   for (size_t i = 0; i < size; ++i) low = std::min(low, values[i]), high = std::max(high, values[i]);
+  return {low, high};
+}
+
+inline void autocontrast(uint8_t* values, size_t size) {
+  auto [low, high] = range_of(values, size);
   if (high <= low) return;
   double scale = 255.0 / (high - low);
   Table table;

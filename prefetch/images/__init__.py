@@ -6,7 +6,7 @@ The rest of the package uses these names and no others. docs/architecture.md fol
 from .explain.words import Transforms, decoder_of, held_back, offloaded, reasons, transform_rows, why_nothing_moves
 from .loading import ImageLoading
 from .model.payload import Waits
-from .packing import pack_images
+from .packing import is_recorded, pack_images
 from .record.torchvision.datasets import why_not_cacheable
 from .run.plan import Output
 from .run.program import ImageWork
@@ -29,6 +29,7 @@ __all__ = [
     "decoder_of",
     "held_back",
     "image_places",
+    "is_recorded",
     "offloaded",
     "pack_images",
     "reasons",

@@ -2,23 +2,46 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from .._patching import Hooks
 from ..monitor.stats import BatchStats
 from .record import hooks
 from .record.augment import Augment
 from .record.pauses import Pauses
 from .record.recorder import Recorder, Settings, Stack, active
-from .record.torchvision.datasets import KnownDataset, is_known
+from .record.torchvision.datasets import KnownDataset, has_arrays, is_known
 from .record.torchvision.whole_batches import WholeBatches
 from .run.device import DIFFERS
 from .setup import ImageSetup
 from .sources.cache.reader import CacheReader
 from .sources.files import Files
 
-_NO_HOOKS: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+
+class _Reading:
+    """A class, since with small batches a generator's cost would show."""
+
+    def __init__(self, recorder: Recorder, hooks: list[Hooks]) -> None:
+        self._recorder, self._hooks = recorder, hooks
+
+    def __enter__(self) -> None:
+        for at, table in enumerate(self._hooks):
+            try:
+                table.__enter__()
+            except BaseException:
+                self._leave(at)
+                raise
+        self._outer, active.value = active.value, self._recorder
+
+    def __exit__(self, *_: object) -> None:
+        active.value = self._outer
+        self._recorder.files.end_batch()
+        self._leave(len(self._hooks))
+
+    def _leave(self, count: int) -> None:
+        for table in reversed(self._hooks[:count]):
+            table.__exit__()
 
 
 class ImageLoading:
@@ -30,46 +53,51 @@ class ImageLoading:
             None if setup.cache is None or options.cache is None else CacheReader(setup.cache, options.cache.max_side)
         )
         self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache)
-        settings = Settings(setup.no_offload, setup.exact, setup.exact, hooks.TENSOR_RULES, setup.draws)
+        settings = Settings(
+            setup.no_offload, setup.exact, setup.exact, options.offload is True, hooks.TENSOR_RULES, setup.draws
+        )
         self._recorder = Recorder(settings, self._files)
         self._pauses = Pauses(is_allowed=self._augment is None and cache is None and options.offload is not True)
+        self._has_seen_images = False
         self._whole_batches: WholeBatches | None = None
 
-    def through_cache(self, dataset: Any) -> Any:
-        """What to index in the dataset's place."""
+    def indexed(self, dataset: Any) -> Any:
+        """What to index in the dataset's place. It also finds out whether whole batches can be made at once."""
         cache = self._files.cache
-        if cache is None or not is_known(dataset):
+        if not (has_arrays(dataset) if cache is None else is_known(dataset)):
             return dataset
-        cache.has_only_photos = True
         known = KnownDataset(dataset, cache)
         if self._augment is None and not self._setup.no_offload:
             self._whole_batches = WholeBatches(known, self._setup.draws, self._setup.backend.needs_no_calls)
+        if cache is None:
+            return dataset
+        cache.has_only_photos = True
         return known
 
     def whole_batch(self, indices: Sequence[int]) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
         return self._whole_batches.make(indices) if self._whole_batches and self._recorder.records else None
 
-    @contextlib.contextmanager
-    def recording(self, stats: BatchStats, stack: Stack) -> Iterator[None]:
-        """The hooks are in place, for this thread, while one batch is read and collated."""
+    def recording(self, stats: BatchStats, stack: Stack, *, needs_stack: bool = True) -> _Reading:
+        """A context in which one batch is read and collated, with the hooks in place for this thread."""
+        recorder, last = self._recorder, self._recorder.stats
         if not self._setup.backend.is_on:
-            self._recorder.stop(DIFFERS)
+            recorder.stop(DIFFERS)
             stats.kept_exact = True
-        is_paused = self._pauses.is_due(self._recorder.stats)
-        watching = hooks.WATCHING if self._pauses.has_seen_images or not is_paused else _NO_HOOKS
-        recording = hooks.RECORDING if self._setup.records and not is_paused else _NO_HOOKS
-        self._recorder.start_batch(stats, stack, is_paused=is_paused)
-        with hooks.COLLATING, watching, recording:
-            outer, active.value = active.value, self._recorder
-            try:
-                yield
-            finally:
-                active.value = outer
-                self._files.end_batch()
+        is_paused = self._pauses.start_batch()
+        self._has_seen_images = self._has_seen_images or bool(last.transforms or last.decoders)
+        wanted = [hooks.WATCHING] if self._has_seen_images or not is_paused else []
+        if self._setup.records and not is_paused:
+            wanted.append(hooks.RECORDING)
+        if wanted or needs_stack:
+            wanted.append(hooks.COLLATING)
+        recorder.start_batch(stats, stack, is_paused=is_paused)
+        return _Reading(recorder, wanted)
 
     def end_sample(self) -> None:
         self._recorder.end_sample()
+        if self._pauses.end_sample():
+            self._recorder.pause()
 
     def augment_sample(self, sample: Any) -> Any:
         assert self._augment is not None

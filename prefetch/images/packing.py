@@ -7,15 +7,21 @@ from typing import Any
 import torch
 
 from ..monitor.stats import BatchStats
+from .model import ledger
 from .model.payload import Slot
 from .model.recorded import RecordedTensor
 from .model.shortcut import hand_over_warnings
-from .record.tensor.lazy_tensors import LazyTensor
+from .record.tensor.lazy_tensors import LazyTensor, tensor_recording
 from .run.plan import Output, output_for
 from .run.program import ImageWork
 from .run.style import image_places
 from .run.tolerance import bounds_of
 from .setup import ImageSetup
+
+
+def is_recorded(tensor: torch.Tensor) -> bool:
+    """Whether pack_images() will make its values."""
+    return tensor_recording(tensor) is not None
 
 
 def pack_images(
@@ -44,6 +50,7 @@ def pack_images(
         ]
         if not setup.exact:
             stats.bounds = {at: bounds for at, tensor in waiting.items() if (bounds := bounds_of(tensor))}
+            ledger.current.ledger.shows |= bool(stats.bounds)
         filled, work = setup.backend.fill(plan, slot, stats)
         for at, leaf in zip(waiting, filled):
             leaves[at] = leaf

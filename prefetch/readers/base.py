@@ -24,7 +24,7 @@ from ..images import ImageCache, ImageSetup
 from ..monitor.stats import BatchStats
 
 if TYPE_CHECKING:
-    from ..transport.writer import Writer
+    from ..transport.writer import Room
 
 
 _LOADER_CODE = StockCode(*LOADER_CODE)
@@ -64,7 +64,7 @@ class Reader:
     def begin(self, epoch: Epoch) -> None:
         """Called at iter(), if there are no workers."""
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         """One batch. The default collate may stack it straight into the `writer`'s slot."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.writer import Writer
+from ..transport.writer import Room
 from .base import Reader, Source, is_plain_loader
 
 
@@ -60,7 +60,7 @@ class GeneratedReader(Reader):
         super().__init__(generated, images)
         self._generator = torch.Generator(images.device)
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         epoch = task.epoch
         self._generator.manual_seed(batch_seed(epoch.key, task.number))
         if not epoch.repeatable:

@@ -14,14 +14,15 @@ from typing import Any, NoReturn
 import torch
 
 from .._options import Options
+from .._tensors import is_plain
 from .._torch_private import ITERATOR_METHODS
 from ..epochs.schedule import Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
 from ..transport import tree
-from ..transport.packing import PackedElsewhere, is_plain, pack
+from ..transport.packing import PackedElsewhere, pack
 from ..transport.ring import Slots
-from ..transport.writer import Writer
+from ..transport.writer import Room, Writer
 from .base import Reader, Source
 from .opaque import OpaqueReader, OpaqueSource
 from .samples import HookedReader
@@ -135,7 +136,7 @@ class HostedReader(OpaqueReader):
         if loader.num_workers:
             self._cursor = Cursor(_WithOurWorkers(loader, images))
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         if not self.dataset.num_workers:
             with self._loading.recording(stats, self._stack):
                 batch = self._cursor.next()

@@ -19,7 +19,7 @@ from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_samp
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.writer import Writer
+from ..transport.writer import Room
 from .base import Reader, Source, is_plain_loader
 from .replace import Replacements
 from .samples import SampleReader
@@ -78,13 +78,13 @@ class MapReader(SampleReader):
 
     def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
         super().start(worker, before_sample)
-        self._indexed = self._loading.through_cache(self.dataset)
+        self._indexed = self._loading.indexed(self.dataset)
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         self._announce(task.epoch)
         with (
             self._batch_draws(task.epoch, task.epoch.key, task.number) as augment,
-            self._loading.recording(stats, self._stack),
+            self._loading.recording(stats, self._stack, needs_stack=self._needs_stack),
         ):
             batch = self._whole_batch(task, stats) if self.makes_new_tensors else None
             return self._collated(task, stats, writer, augment) if batch is None else batch

@@ -10,7 +10,7 @@ from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.writer import Writer
+from ..transport.writer import Room
 from .base import Reader, Source, is_data_loader, is_plain_loader
 from .samples import HookedReader
 from .stream import Cursor
@@ -66,7 +66,7 @@ class OpaqueReader(HookedReader):
         if not epoch.repeatable:  # Else __iter__ runs on the first batch's draws.
             self._cursor.enter(epoch, announce=False)
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         epoch = task.epoch
         with self._batch_draws(epoch, *self._cursor.key_and_number(epoch, None)) as augment:
             self._cursor.enter(epoch, announce=epoch.announce)

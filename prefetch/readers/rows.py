@@ -19,7 +19,7 @@ from ..epochs.samplers import covers_dataset, index_sampler, is_shuffled, stock_
 from ..epochs.schedule import Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.writer import Writer
+from ..transport.writer import Room
 from .base import DataCache, Reader
 from .map import MapReader, MapSource
 from .table import Table, columns_of, has_plain_subsets
@@ -158,7 +158,7 @@ class RowsReader(MapReader):
         if self._table is not None and not self._is_sequential:
             self._table.expect_random_reads()
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         table, index = self._table, task.index
         if self.worker is not None and hasattr(self.dataset, "set_epoch") and task.epoch.serial != self._serial:
             self._announce(task.epoch)

@@ -12,11 +12,13 @@ from torch.utils.data import DataLoader, default_collate
 
 from .._errors import about_file, is_out_of_resources
 from .._seeding import OwnDraws, batch_seed, key_of
+from .._tensors import is_plain
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageLoading, ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.packing import is_plain
-from ..transport.writer import Writer
+from ..transport.host_memory import LARGE
+from ..transport.stream import NOTHING
+from ..transport.writer import Room
 from .albumentations_seed import seeding_albumentations
 from .base import Reader
 
@@ -32,11 +34,17 @@ class HookedReader(Reader):
     def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
         super().start(worker, before_sample)
         self._loading = ImageLoading(self.images)
-        self._slot: Writer | None = None
+        self._slot: Room | None = None
+        # Small tensors that stay on this process's CPU are as well stacked by torch.
+        self._needs_stack = worker is not None or self.images.device.type == "cuda"
+
+    def _batch_draws(self, epoch: Epoch, key: int, number: int) -> contextlib.AbstractContextManager[OwnDraws | None]:
+        """It gives the draws of `augment=`, which are apart from the dataset's."""
+        has_own = epoch.repeatable or self.images.options.augment is not None
+        return self._own_draws(epoch, key, number) if has_own else NOTHING
 
     @contextlib.contextmanager
-    def _batch_draws(self, epoch: Epoch, key: int, number: int) -> Iterator[OwnDraws | None]:
-        """Yields the draws of `augment=`, which are apart from the dataset's."""
+    def _own_draws(self, epoch: Epoch, key: int, number: int) -> Iterator[OwnDraws | None]:
         seed, augments = batch_seed(key, number), self.images.options.augment is not None
         with self._draws(epoch, seed), seeding_albumentations(seed if epoch.repeatable else None):
             yield OwnDraws(batch_seed(key_of("augment", key), number)) if augments else None
@@ -46,6 +54,7 @@ class HookedReader(Reader):
         kind = first.dtype
         if not is_plain(first) or not all(isinstance(t, torch.Tensor) and t.dtype == kind for t in tensors):
             return None
+        self._needs_stack = self._needs_stack or first.nbytes * len(tensors) >= LARGE
         fits = self._slot is not None and first.is_cpu and first.numel() and first.is_contiguous()
         if self._slot and fits and all(type(t) is torch.Tensor and not t.requires_grad for t in tensors):
             return self._slot.stack(tensors)
@@ -96,7 +105,7 @@ class SampleReader(HookedReader):
         with draws:
             return [self._loading.augment_sample(sample) for sample in samples]
 
-    def _collated(self, task: Task, stats: BatchStats, writer: Writer | None, augment: OwnDraws | None) -> Any:
+    def _collated(self, task: Task, stats: BatchStats, writer: Room | None, augment: OwnDraws | None) -> Any:
         started, itemised = time.perf_counter(), stats.itemised()
         data = self._data(task, stats, augment)
         read = time.perf_counter()

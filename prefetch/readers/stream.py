@@ -17,7 +17,7 @@ from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.writer import Writer
+from ..transport.writer import Room
 from .base import Exhausted, Reader, Source, is_plain_loader
 from .samples import SampleReader
 
@@ -95,11 +95,11 @@ class StreamReader(SampleReader):
         if not epoch.repeatable:  # Else __iter__ runs on the first batch's draws.
             self._cursor.enter(epoch, announce=False)
 
-    def read(self, task: Task, stats: BatchStats, writer: Writer | None) -> Any:
+    def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         epoch = task.epoch
         with (
             self._batch_draws(epoch, *self._cursor.key_and_number(epoch, self.worker)) as augment,
-            self._loading.recording(stats, self._stack),
+            self._loading.recording(stats, self._stack, needs_stack=self._needs_stack),
         ):
             self._cursor.enter(epoch, announce=epoch.announce)
             return self._collated(task, stats, writer, augment)

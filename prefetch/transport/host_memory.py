@@ -8,16 +8,21 @@ of a batch lives, nothing else writes to it.
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import os
 import weakref
 from collections import deque
+from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
 
+from .writer import Room
+
 # Below this, malloc uses its memory again by itself.
-_LARGE = 4 << 20
+LARGE = 4 << 20
 _HUGE_PAGE = 2 << 20
 # Spare memory is kept up to this many times the largest tensor so far. That covers the views of one batch.
 _SPARE_TENSORS = 4
@@ -25,27 +30,41 @@ _SPARE_TENSORS = 4
 _everyone: weakref.WeakSet[HostMemory] = weakref.WeakSet()
 
 
-class HostMemory:
+class HostMemory(Room):
     """Its spare memory goes back to the system with it. The tensors that it made live on."""
 
     def __init__(self) -> None:
-        # Any thread appends, at any moment, when it drops a batch. Only copy_out() takes.
+        # Any thread appends, at any moment, when it drops a batch. Only the loader's thread takes.
         self._spare: deque[mmap.mmap] = deque()
         self._limit = 0
         _everyone.add(self)
 
     def copy_out(self, view: torch.Tensor) -> torch.Tensor:
         """A tensor of the caller's own with the values and strides of this dense view of a slot."""
-        size = view.nbytes
-        if size < _LARGE:
+        if view.nbytes < LARGE:
             return view.clone()
+        memory = self._bytes(view.nbytes)
+        # One thread's memcpy: torch's copy would wake its thread pool, which then spins on the workers' cores.
+        memory[:] = view.as_strided((view.numel(),), (1,)).view(torch.uint8).numpy()
+        return view.new_empty(0).set_(torch.from_numpy(memory).untyped_storage(), 0, view.shape, view.stride())
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < LARGE:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        storage = torch.from_numpy(self._bytes(size)).untyped_storage()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(
+            storage, 0, shape, torch.empty(shape, device="meta").stride()
+        )
+
+    def allocate(self, size: int) -> NoReturn:
+        raise AssertionError("only a batch for a GPU has bytes that are no tensor")
+
+    def _bytes(self, size: int) -> np.ndarray:
         block = self._take(size)
         memory = np.frombuffer(block, np.uint8, size)
         weakref.finalize(memory, _give_back, weakref.ref(self), block).atexit = False
-        # One thread's memcpy: torch's copy would wake its thread pool, which then spins on the workers' cores.
-        memory[:] = view.as_strided((view.numel(),), (1,)).view(torch.uint8).numpy()
-        storage = torch.from_numpy(memory).untyped_storage()
-        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+        return memory
 
     def _take(self, size: int) -> mmap.mmap:
         size = -(-size // _HUGE_PAGE) * _HUGE_PAGE

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._tensors import is_plain, make_own, spread_out
 from ..epochs.schedule import Task
-from ..images import ImageSetup, ImageWork, Output, Waits, pack_images
+from ..images import ImageSetup, ImageWork, Output, Waits, is_recorded, pack_images
 from ..monitor.stats import BatchStats
 from .host_memory import HostMemory
 from .stream import Event, Marks
-from .tree import LARGEST_SPREAD, Rebuild
+from .tree import Rebuild
 from .writer import Writer
 
 _NO_MARKS = Marks(None, None, None)
@@ -42,7 +43,7 @@ class Plain(NamedTuple):
         elif not tensor.is_cpu:  # As with the stock loader's batch, the move to a GPU closes any gaps.
             tensor = tensor.clone()
         else:
-            tensor = host.copy_out(tensor) if self.spread is None else _spread_out(tensor, self.spread)
+            tensor = host.copy_out(tensor) if self.spread is None else spread_out(tensor, self.spread)
         if self.extras is not None:
             kind, attributes, requires_grad = self.extras
             tensor = tensor.as_subclass(kind)
@@ -88,30 +89,6 @@ class Batch:
     waits: Waits | None = None
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    )
-
-
-def _spread_out(values: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    if sum((size - 1) * step for size, step in zip(values.shape, strides)) * values.element_size() > LARGEST_SPREAD:
-        return values.clone()
-    spread = values.new_empty_strided(values.shape, strides)
-    once = tuple(slice(None if step else 1) for step in strides)
-    spread[once] = values[once]
-    return spread
-
-
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """clone(), but with the strides kept even where they leave gaps or overlap."""
-    if type(tensor) is not torch.Tensor or not is_plain(tensor) or tensor.is_contiguous() or tensor.requires_grad:
-        return tensor.clone()
-    return _spread_out(tensor, tensor.stride())
-
-
 def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     extras = None
     if type(tensor) is not torch.Tensor or tensor.requires_grad or vars(tensor):
@@ -120,6 +97,20 @@ def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     offset, strides = writer.put(tensor)
     spread = None if strides == tensor.stride() else tensor.stride()
     return Plain(offset, tensor.dtype, tuple(tensor.shape), strides, extras, spread)
+
+
+def pack_in_place(
+    tensors: list[Any], memory: HostMemory, stats: BatchStats, setup: ImageSetup, *, are_new: bool
+) -> Packed:
+    """For a batch that is made and delivered on the CPU of one process, and so needs no slot. It takes the list."""
+    started, itemised = time.perf_counter(), stats.itemised()
+    real = [] if are_new else [at for at, tensor in enumerate(tensors) if not is_recorded(tensor)]
+    leaves, restyled, _ = pack_images(tensors, memory, stats, setup)
+    tensors[:] = leaves
+    del leaves
+    make_own(tensors, real)
+    stats.collate += time.perf_counter() - started - (stats.itemised() - itemised)
+    return Packed(tensors, restyled=restyled)
 
 
 def pack(

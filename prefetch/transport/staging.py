@@ -76,7 +76,7 @@ class Stager:
 
     def _move(self, batch: Batch, contents: Packed) -> None:
         leaves: list[Any] = contents.leaves
-        batch.tensors = self._stream.move(leaves)
+        batch.tensors, batch.restyled = self._stream.move(leaves), contents.restyled
         moved = self._stream.mark()
         batch.done = Marks(moved, moved, None)
 

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-Rebuild = Callable[[list[Any]], Any]
+from .._native import core
+from .._tensors import LARGEST_SPREAD
 
-# A few values far apart, such as a column of a mapped file, are copied without the gaps between them.
-LARGEST_SPREAD = 1 << 30
+Rebuild = Callable[[list[Any]], Any]
 
 _ATOMS = {str, bytes, int, float, bool, type(None)}
 
@@ -87,15 +87,16 @@ def loads(data: bytes, tensors: list[Any]) -> Any:
     return _Unpickler(data, tensors, []).load() if data else list(tensors)
 
 
-def flatten(batch: Any, *, detached: bool = False) -> tuple[list[Any], Rebuild]:
+def flatten(batch: Any, *, detached: bool = False, waits: bool = True) -> tuple[list[Any], Rebuild]:
     """For this process, where a batch need not be picklable.
 
     If it is `detached`, what is rebuilt has today's values, whatever the batch's maker does to its own objects.
+    Numbers and text need no copy for that unless the batch `waits` while the next one is made.
     """
     if type(batch) is list and all(isinstance(item, torch.Tensor) for item in batch):
         return list(batch), list
     tensors: list[Any] = []
-    return tensors, _plan(batch, tensors, detached)
+    return tensors, _plan(batch, tensors, detached, detached and waits)
 
 
 def _copy_of(value: Any) -> Any:
@@ -112,26 +113,37 @@ def _copy_of(value: Any) -> Any:
     return copy
 
 
+def _is_flat(value: Any) -> bool:
+    return type(value) is not dict and set(map(type, value)) <= _ATOMS
+
+
+_is_plain_data = core().is_plain_data if core() else _is_flat
+
+
+def _copy_of_data(value: Any) -> Any:
+    return type(value)(value) if _is_flat(value) else pickle.loads(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
 def _pickled(value: Any, tensors: list[Any]) -> tuple[bytes, list[Any]]:
     file, kept = io.BytesIO(), list[Any]()
     _Pickler(file, tensors, kept).dump(value)
     return file.getvalue(), kept
 
 
-def _plan(value: Any, tensors: list[Any], detached: bool) -> Rebuild:
+def _plan(value: Any, tensors: list[Any], detached: bool, copies_data: bool) -> Rebuild:
     kind = type(value)
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         place = len(tensors) - 1
         return lambda new: new[place]
+    if kind in (list, tuple, dict) and _is_plain_data(value):
+        copy = _copy_of_data(value) if copies_data else value
+        return lambda new: copy
     if kind in (list, tuple):
-        if set(map(type, value)) <= _ATOMS:
-            copy = kind(value)
-            return lambda new: copy
-        items = [_plan(item, tensors, detached) for item in value]
+        items = [_plan(item, tensors, detached, copies_data) for item in value]
         return lambda new: kind([item(new) for item in items])
     if kind is dict:
-        entries = [(key, _plan(item, tensors, detached)) for key, item in value.items()]
+        entries = [(key, _plan(item, tensors, detached, copies_data)) for key, item in value.items()]
         return lambda new: {key: item(new) for key, item in entries}
     if kind in _ATOMS or isinstance(value, np.ndarray):
         value = _copy_of(value) if detached else value

@@ -20,7 +20,22 @@ def _aligned(offset: int) -> int:
     return -(-offset // _ALIGNMENT) * _ALIGNMENT
 
 
-class Writer:
+class Room:
+    """Memory that a batch can be built in, so that it need not be copied there."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        raise NotImplementedError
+
+    def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """torch.stack, straight into it."""
+        first = tensors[0]
+        for at, tensor in enumerate(tensors):
+            if tensor.shape != first.shape:
+                return torch.stack([first, *tensors[1 : at + 1]])  # Raises torch's own error.
+        return torch.stack(tuple(tensors), out=self.empty((len(tensors), *first.shape), first.dtype))
+
+
+class Writer(Room):
     def __init__(self, slots: Slots) -> None:
         self._slots = slots
         self._mappings: dict[int, np.ndarray] = {}
@@ -57,14 +72,6 @@ class Writer:
     def holds(self, tensor: torch.Tensor) -> bool:
         known = self._tensors.get(tensor.data_ptr())
         return known is not None and known[1].nbytes == tensor.nbytes
-
-    def stack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """torch.stack, straight into the slot."""
-        first = tensors[0]
-        for at, tensor in enumerate(tensors):
-            if tensor.shape != first.shape:
-                return torch.stack([first, *tensors[1 : at + 1]])  # Raises torch's own error.
-        return torch.stack(tuple(tensors), out=self.empty((len(tensors), *first.shape), first.dtype))
 
     def put(self, tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
         """The offset and strides of the tensor's values in the slot."""

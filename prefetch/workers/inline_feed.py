@@ -2,37 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.data import DataLoader
 
 from .._machine import run_queue_seconds
+from .._tensors import copy_of, is_plain
 from ..epochs.schedule import Schedule, Task
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.packing import Batch, Packed, PackedElsewhere, copy_of, is_plain, pack
+from ..transport.host_memory import HostMemory
+from ..transport.packing import Batch, Packed, PackedElsewhere, pack, pack_in_place
 from ..transport.stream import Stream
 from ..transport.writer import Writer
 
 if TYPE_CHECKING:
     from ..transport.ring import Ring
 
+# Seconds. For a quicker batch, asking the kernel how long it ran and waited would be a good part of its cost.
+_QUICK = 1e-3
+
 
 class InlineFeed:
-    def __init__(self, reader: Reader, ring: Ring | None, stream: Stream, lead: int) -> None:
-        """With a `lead`, the sampler is pulled that far ahead, as the workers that we skip would have it."""
+    def __init__(self, reader: Reader, ring: Ring | None, stream: Stream, lead: int, *, waits: bool) -> None:
+        """With a `lead`, the sampler is pulled that far ahead, as the workers that we skip would have it.
+
+        If a batch `waits`, the next one is made before it is delivered.
+        """
         reader.start()
         self._reader = reader
         self._ring = ring
         self._writer = None if ring is None else Writer(ring.memory)
         self._stream = stream
         self._copies = ring is not None and stream.is_async  # Batches cross to a GPU, by way of a slot.
-        self._lead = lead
+        self._host = HostMemory()
+        self._lead, self._waits = lead, waits
+        self._is_quick = False  # Whether the last batch was.
         self._pulled: deque[Task] = deque()
         self._turn = 0
 
@@ -71,18 +83,23 @@ class InlineFeed:
     def _make(self, task: Task) -> Batch:
         batch = Batch(task, stats := BatchStats(started=time.perf_counter()))
         try:
-            if self._reader.runs_user_code:
+            if self._reader.runs_user_code and self._is_quick:
+                self._read(batch, stats)
+                stats.cpu = time.perf_counter() - stats.started
+            elif self._reader.runs_user_code:
                 cpu, queued = time.thread_time(), run_queue_seconds()
-                self._in_slot(batch, stats, None)
+                self._read(batch, stats)
                 stats.cpu, stats.queued = time.thread_time() - cpu, run_queue_seconds() - queued
             else:
                 tensors = self._read_directly(batch, stats)
                 stats.dataset = stats.cpu = time.perf_counter() - stats.started
                 if self._copies and any(tensor.is_cpu for tensor in tensors):
-                    self._in_slot(batch, stats, tensors)
+                    with self._slot_for(batch) as writer:
+                        batch.packed = pack(tensors, writer, stats, self._reader.images, self._round_the_slot)
                 else:
                     batch.packed = Packed(list(tensors))
             stats.finished = time.perf_counter()
+            self._is_quick = stats.finished - stats.started < _QUICK
         except Exception as error:
             batch.error, batch.stats = error, None
         return batch
@@ -96,29 +113,42 @@ class InlineFeed:
             # The source may write to them again. Those that cross to a GPU are copied into a slot anyway.
             return [tensor if self._copies and tensor.is_cpu else copy_of(tensor) for tensor in tensors]
 
-    def _in_slot(self, batch: Batch, stats: BatchStats, tensors: list[torch.Tensor] | None) -> None:
-        """Packs these tensors, or else reads the batch first."""
-        ring, writer, reader = self._ring, self._writer, self._reader
-        if ring is None or writer is None:
-            tensors, batch.rebuild = tree.flatten(reader.read(batch.task, stats, None), detached=True)
-            is_ours = type(reader.dataset) is DataLoader and reader.dataset.num_workers > 0  # Its workers sent copies.
-            batch.packed = Packed([tensor if is_ours else copy_of(tensor) for tensor in tensors])
-            return
+    def _read(self, batch: Batch, stats: BatchStats) -> None:
+        reader = self._reader
+        if self._copies:
+            with self._slot_for(batch) as writer:
+                value = reader.read(batch.task, stats, writer)
+                if type(value) is PackedElsewhere:
+                    return self._receive(batch, value, writer)
+                tensors, batch.rebuild = tree.flatten(value, detached=True, waits=self._waits)
+                batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
+                return None
+        value = reader.read(batch.task, stats, None if self._ring is None else self._host)
+        if type(value) is PackedElsewhere:
+            with self._slot_for(batch) as writer:
+                return self._receive(batch, value, writer)
+        tensors, batch.rebuild = tree.flatten(value, detached=True, waits=self._waits)
+        del value
+        from_workers = type(reader.dataset) is DataLoader and reader.dataset.num_workers > 0  # They sent copies.
+        are_new = reader.makes_new_tensors or from_workers
+        batch.packed = pack_in_place(tensors, self._host, stats, reader.images, are_new=are_new)
+        return None
+
+    def _receive(self, batch: Batch, value: PackedElsewhere, writer: Writer) -> None:
+        writer.allocate(len(value.data))[1][:] = value.data.numpy()
+        batch.packed, batch.rebuild = value.packed, functools.partial(tree.loads, value.structure)
+
+    @contextlib.contextmanager
+    def _slot_for(self, batch: Batch) -> Iterator[Writer]:
+        ring, writer = self._ring, self._writer
+        assert ring is not None and writer is not None
         slot = self._turn = (self._turn + 1) % ring.slots
         ring.reclaim()
         while not ring.states.claim(slot, 0):
             ring.reclaim(wait=True)
         try:
             writer.begin(slot)
-            if tensors is None:
-                value = reader.read(batch.task, stats, writer if self._copies else None)
-                if type(value) is PackedElsewhere:
-                    writer.allocate(len(value.data))[1][:] = value.data.numpy()
-                    batch.packed, batch.rebuild = value.packed, functools.partial(tree.loads, value.structure)
-                else:
-                    tensors, batch.rebuild = tree.flatten(value, detached=True)
-            if tensors is not None:
-                batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
+            yield writer
             if writer.size:
                 batch.memory = ring.open(slot, writer.size)
                 ticket = ring.new_ticket()

@@ -24,12 +24,13 @@ import torch
 from .. import _core
 from .._machine import run_queue_seconds
 from .._seeding import seed_worker
+from .._tensors import is_plain
 from .._torch_private import set_worker_info
 from ..epochs.schedule import Epoch, Task
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
-from ..transport.packing import Packed, is_plain, pack
+from ..transport.packing import Packed, pack
 from ..transport.ring import Slots
 from ..transport.writer import Writer
 from .failure import Failure

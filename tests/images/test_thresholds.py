@@ -22,8 +22,8 @@ from torchvision.transforms import InterpolationMode as Mode
 from torchvision.transforms import v2
 
 from prefetch import CudaPrefetcher
-from prefetch.images.model.recorded import WholeBatch
-from prefetch.images.run import large_images
+from prefetch.images.record.pillow import methods
+from prefetch.images.run import canvas, originals, sharing
 from prefetch.images.sources import files, memory
 from prefetch.images.sources.jpeg import has_window_decoder
 
@@ -58,6 +58,12 @@ def in_memory(recipe, *images):
     return dataset
 
 
+@pytest.fixture
+def originals_may_stay(monkeypatch):
+    """As for a file that is very small for its pixels."""
+    monkeypatch.setattr("prefetch.images.record.living.IN_A_BATCH", originals.Allowance(1000, 0, True))
+
+
 AFTER_SHRINKING = {
     "validation": [v2.Resize(256), v2.CenterCrop(224)],
     "flipped": [v2.RandomHorizontalFlip(1), v2.Resize(256, Mode.BICUBIC), v2.RandomVerticalFlip(1), v2.RandomCrop(99)],
@@ -75,11 +81,11 @@ AFTER_SHRINKING = {
 @sides
 @pytest.mark.parametrize("recipe", AFTER_SHRINKING)
 @pytest.mark.parametrize("source", ["jpg", "png", "decode_image", "cached"])
-def test_a_megapixel(tmp_path, source, recipe, beyond):
+def test_a_megapixel(tmp_path, source, recipe, beyond, originals_may_stay):
     root = folder_of(tmp_path, photo(1024, 1024 + beyond), suffix="png" if source == "png" else "jpg")
     loader = {"loader": decode_image} if source == "decode_image" else {}
     dataset = ImageFolder(root, v2.Compose([*AFTER_SHRINKING[recipe], *FINISH]), **loader)
-    with watched(large_images, "_resized") as shrinks:
+    with watched(sharing, "_resized") as shrinks:
         plan = check(dataset, "cuda", 2, cache="host" if source == "cached" else None)
     assert not plan.on_cpu
     assert source == "png" or bool(shrinks.call_count) == beyond  # A PNG is shrunk as soon as it is resized.
@@ -89,7 +95,7 @@ def test_a_megapixel(tmp_path, source, recipe, beyond):
 @sides
 def test_a_quarter_of_the_pixels(tmp_path, beyond):
     recipe = v2.Compose([v2.Resize((550, 550 - beyond)), v2.RandomCrop(224), *FINISH])
-    with watched(large_images, "_resized") as shrinks:
+    with watched(sharing, "_resized") as shrinks:
         check(ImageFolder(folder_of(tmp_path, photo(1100, 1100)), recipe), "cuda")
     assert bool(shrinks.call_count) == beyond
 
@@ -121,21 +127,38 @@ def test_a_large_mask_that_is_trimmed_and_then_shrunk(is_first, beyond, device):
 
 
 @sides
-def test_a_mebibyte_that_a_crop_frees(tmp_path, beyond, device):
-    # 3 * (600 * 600 - 102 * 102) is just over, and with 103 just under.
-    recipe = v2.Compose([v2.RandomHorizontalFlip(1), v2.RandomCrop(103 - beyond), *FINISH])
-    with watched(memory.InMemory, "part") as parts, watched(memory.KnownWindow, "__init__") as made:
-        check(ImageFolder(folder_of(tmp_path, photo(600, 600), suffix="png"), recipe), device, offload=True)
-    assert parts.call_count
-    assert device == "cuda" or bool(made.call_count) == beyond  # The first batch's check makes parts too.
+def test_an_original_that_is_too_heavy_for_its_crop(beyond, device):
+    # 2.5 times 64 x 64 bytes, and 32 KiB more, are 168 x 256.
+    recipe = v2.Compose([v2.RandomHorizontalFlip(1), v2.RandomCrop(64), v2.ToImage()])
+    with watched(originals, "_on_part") as parts:
+        check(in_memory(recipe, picture(168, 256 + beyond, mode="L")), device, offload=True)
+    assert bool(parts.call_count) == beyond
 
 
 @sides
-def test_an_image_that_is_worth_trimming(beyond, device):
-    recipe = v2.Compose([v2.RandomHorizontalFlip(1), v2.RandomCrop(9), v2.ToImage()])
-    with watched(memory.InMemory, "part") as parts:
-        check(in_memory(recipe, picture(256, 256 + beyond, mode="L")), device, offload=True)
-    assert bool(parts.call_count) == beyond
+@pytest.mark.parametrize("recipe", AFTER_SHRINKING)
+@pytest.mark.parametrize("source", ["jpg", "png", "decode_image"])
+def test_an_original_that_is_too_heavy_for_its_resize(tmp_path, source, recipe, beyond, device):
+    image = photo(700, 900) if beyond else photo(90, 100)
+    file = image if source == "png" else saved(image, quality=100, subsampling=0) + bytes(beyond << 20)
+    root = folder_of(tmp_path, file, suffix="png" if source == "png" else "jpg")
+    loader = {"loader": decode_image} if source == "decode_image" else {}
+    dataset = ImageFolder(root, v2.Compose([*AFTER_SHRINKING[recipe], *FINISH]), **loader)
+    with watched(originals.Lightener, "__call__") as lightened:
+        check(dataset, device, offload=True)
+    assert bool(lightened.call_count) == beyond or not has_window_decoder()
+
+
+@sides
+def test_a_warp_to_a_quarter_of_an_image_in_memory(beyond, device):
+    def warped(image):
+        return v2.PILToTensor()(
+            image.transform((100 + beyond, 99 + beyond), Image.Transform.AFFINE, (1, 0.1, 0, 0, 1, 0))
+        )
+
+    with watched(methods, "snapshot") as copies:
+        check(in_memory(warped, picture(200, 200)), device, offload=True)
+    assert bool(copies.call_count) == beyond
 
 
 @sides
@@ -148,7 +171,7 @@ def test_an_image_that_is_worth_recording_with_no_gpu(beyond):
 def test_a_batch_from_the_host_cache_that_is_drawn_at_once(tmp_path, beyond):
     recipe = v2.Compose([v2.RandomResizedCrop(224), *FINISH])
     dataset = ImageFolder(folder_of(tmp_path, *[photo(1024, 1024 + beyond)] * 2), recipe)
-    with watched(WholeBatch, "__iter__") as drawn:
+    with watched(canvas, "draw_all") as drawn:
         assert_matches_unwrapped(lambda: DataLoader(dataset, 2), "cpu", 3, cache="host")
     assert bool(drawn.call_count) != beyond
 

@@ -47,11 +47,12 @@ def _save(image, path, kind):
         "palette": ("P", "PNG", {"compress_level": 1}),
         "webp": ("RGB", "WEBP", {"method": 0}),
         "bmp": ("RGB", "BMP", {}),
+        "phone": ("RGB", "MPO", {"save_all": True, "append_images": [image.resize((5, 4))]}),
     }[kind]
     image.convert(mode).save(path, form, **options)
 
 
-FILES = ("plain", "grey", "turned", "restarts", "progressive", "png", "grey png", "palette", "webp", "bmp")
+FILES = ("plain", "grey", "turned", "restarts", "progressive", "png", "grey png", "palette", "webp", "bmp", "phone")
 
 
 def write_files(root, kinds=FILES, images=None):

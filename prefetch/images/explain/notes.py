@@ -10,6 +10,8 @@ from . import callers
 
 Names = tuple[str, ...]  # Of transforms, as plan() shows them.
 
+PAUSED = "recording this pipeline saves less work than it takes"
+TOO_HEAVY = "each sample would keep its far larger original in memory; shrink and flip it before ToTensor or ToDtype"
 NO_GAIN = "with no GPU, the library's own code is quicker for a tensor or a small image that is already in memory"
 
 

@@ -77,6 +77,17 @@ class Call(NamedTuple):
             torch.set_default_dtype(present)
 
 
+class Calls(tuple[Call, ...]):
+    """The calls that lead to one image. Beside them it notes who needs their result, on which no pixel depends."""
+
+    work = 0.0  # What they take the library, in ledger.py's unit.
+    followers = 0  # The calls that were recorded on their result.
+    holders: tuple[tuple[Callable[[], Any], int], ...] = ()  # Recordings, weakly, each with the id of its value.
+
+    def takers(self) -> int:
+        return self.followers + sum(id(getattr(holder(), "recorded", None)) == value for holder, value in self.holders)
+
+
 class RecordedImage(NamedTuple):
     source: ImageSource
     first_form: int
@@ -110,6 +121,12 @@ class RecordedImage(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         last = self.steps[-1]
         return self.channels, last.height, last.width
+
+    @property
+    def size(self) -> int:
+        """The bytes of the stock result."""
+        last = self.steps[-1]
+        return self.channels * last.height * last.width * self.levels.dtype.itemsize
 
     @property
     def first_view(self) -> View:
@@ -146,11 +163,27 @@ class RecordedImage(NamedTuple):
         return self.alike(self.source, steps, self.calls, self.parent)
 
     def followed_by(self, call: Call) -> RecordedImage:
-        return self.alike(self.source, self.steps, (*self.calls, call), self)
+        calls = Calls((*self.calls, call))
+        if type(self.calls) is Calls:
+            calls.work = self.calls.work
+            self.calls.followers += 1
+        return self.alike(self.source, self.steps, calls, self)
+
+    def lineage(self) -> Iterator[RecordedImage]:
+        """Itself, and then its values before each call."""
+        image: RecordedImage | None = self
+        while image is not None:
+            yield image
+            image = image.parent
 
     def lowered(self, lowering: Lowering, call: Call) -> RecordedImage:
         """This image after the call. Raises Unsupported if the lowering cannot express it."""
-        return lowering(self.followed_by(call), *call.args, **call.kwargs)
+        try:
+            return lowering(self.followed_by(call), *call.args, **call.kwargs)
+        except Exception:
+            if type(self.calls) is Calls:
+                self.calls.followers -= 1
+            raise
 
     def require_open(self) -> None:
         """Erasures and padding with output values come last, so no step can follow them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,7 +19,11 @@ class ImageSource:
     height: int
     width: int
     channels: int
-    held = 0  # The bytes of decoded pixels that only this object keeps alive.
+    held = 0  # The bytes, encoded or decoded, that only this object keeps alive.
+    is_for_the_device = False  # Whether it is meant to reach the device as it is, however large.
+    as_pil: Image.Image | None = None  # All of it, if that is how it is held. Nobody may write to it.
+    results: dict[int, tuple[object, Any]] | None = None  # Of recorded calls, which are kept for other images.
+    _kept = 0  # The part of `held` that forget() frees.
     has_plain_header = False  # Whether Pillow would surely open its file with no error and no warning.
 
     @property
@@ -54,13 +58,21 @@ class ImageSource:
         image.paste(part, (window.left, window.top))
         return image
 
-    def info(self) -> dict[Any, Any]:
-        """The metadata of the PIL image that torchvision's loader gives for it."""
-        return {}
+    def info_reader(self) -> Callable[[], dict[Any, Any]]:
+        """Gives the metadata of the PIL image from torchvision's loader. It must not keep the pixels alive."""
+        return dict
 
-    def part(self, window: Window) -> ImageSource:
-        """The same image, for a reader that stays within the window. It may hold less memory."""
-        return self
+    def expect(self, window: Window) -> None:
+        """Several reads within this window will follow, until forget()."""
+
+    def keep(self, calls: object, result: Any, size: int) -> None:
+        self.results = {**(self.results or {}), id(calls): (calls, result)}
+        self.held += size
+        self._kept += size
+
+    def forget(self) -> None:
+        """Let go of what was kept to save work."""
+        self.results, self.held, self._kept = None, self.held - self._kept, 0
 
 
 class SourceBatch(Protocol):
@@ -70,6 +82,9 @@ class SourceBatch(Protocol):
     widths: np.ndarray
 
     def __iter__(self) -> Iterator[ImageSource]: ...
+
+    def arrays(self) -> Iterable[np.ndarray]:
+        """Each whole image, with its channels side by side."""
 
     def place(self, views: View, payload: Payload) -> Placed:
         """The numbers in the views and in the result are arrays, with an element for each image."""

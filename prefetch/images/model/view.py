@@ -133,12 +133,15 @@ class Axis(NamedTuple):
         first, last = low if first < low else first, last if last < high else high - 1
         return first if first < high else high - 1, low if last < low else last
 
-    def split(self, padding: int) -> tuple[Axis, Axis]:
-        """Two axes that together do the same: one that resizes just what is shown, and one that flips and pads that."""
+    def only(self, first: int, last: int) -> Axis:
+        """The one that makes these positions of the resized image, and no more."""
+        return self._showing(first, last + 1, first, 1, last + 1 - first)
+
+    def after(self, start: int, padding: int) -> Axis:
+        """The one that flips and pads as this does, for an input that is the resized image from `start` on."""
         first, last = self.shown(padding)
         count = last + 1 - first
-        resizing = self._showing(first, last + 1, first, 1, count)
-        return resizing, Axis(0, 1, count, count, 0, count, self.origin - first, self.step, self.size)
+        return Axis(first - start, 1, count, count, 0, count, self.origin - first, self.step, self.size)
 
     def span(self, method: int, padding: int) -> tuple[int, int]:
         """A range of the input that holds every pixel that is read."""

@@ -7,6 +7,7 @@ round differently, and disagree about grey and hue, so a step says whose arithme
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,9 @@ def _push(recorded: RecordedImage, kind: int, amount: float = 0, limit: float = 
 
 
 def brightness(recorded: RecordedImage, brightness_factor: float) -> RecordedImage:
+    is_whole = isinstance(brightness_factor, numbers.Integral) and brightness_factor > 1
+    if is_whole and recorded.form != PIL and recorded.levels.dtype == torch.uint8 and not is_v1(recorded):
+        return convert.pointwise(recorded)  # Version 2 then multiplies in uint8, which wraps round.
     return _push(recorded, BRIGHTNESS, brightness_factor, gain=blend_gain(brightness_factor))
 
 

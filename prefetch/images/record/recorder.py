@@ -8,10 +8,9 @@ reaches the device is therefore the longest recorded tail of each sample's own p
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,12 +19,14 @@ from PIL import Image
 from ..._patching import Original, Switch
 from ..._stock_code import Skipped, stock_code
 from ...monitor.stats import BatchStats
-from ..explain.notes import Names, Notes
-from ..model.recorded import PIL, Call, Lowering, RecordedImage, TooInexact, Unsupported
+from ..explain.notes import TOO_HEAVY, Names, Notes
+from ..model import ledger
+from ..model.recorded import PIL, Call, Calls, Lowering, RecordedImage, TooInexact, Unsupported
 from ..model.shortcut import Shortcut
-from ..model.unhooked import SWITCH, Unhooked, unhooked
-from ..run import large_images
+from ..model.unhooked import SWITCH, Unhooked
+from ..run import costs, large_images
 from ..sources.files import Files
+from .living import Living, Recording
 
 # Stacks real tensors for default_collate, or gives None to leave them to torch.
 Stack = Callable[[Sequence[torch.Tensor]], torch.Tensor | None]
@@ -37,8 +38,8 @@ active: Switch[Recorder] = SWITCH
 
 # With no GPU, recording an image in memory with fewer pixels takes longer than the library's own work.
 FEWEST_PIXELS_ON_CPU = 100 * 100
-# Each image repeats the steps that it shares with others. Past this many, those are computed once instead.
-_MOST_REPEATS_ON_CPU, _MOST_REPEATS_ON_DEVICE = 2, 16
+# On a GPU each image repeats the steps that it shares with others. Past this many, those are computed once instead.
+_MOST_REPEATS_ON_DEVICE = 16
 # What the sources and the back ends call in place of a recorded function. A script's version would show in the pixels.
 _CALLED_INSTEAD = (
     (Image.Image, "convert", "copy", "crop", "paste", "resize", "tobytes"),
@@ -48,26 +49,13 @@ _CALLED_INSTEAD = (
 )
 
 
-class Recording:
-    """What a lazy image or tensor stands for just now. A change in place gives it another recorded value."""
-
-    names: Names = ()  # Of the transforms that it has been through.
-    used_in: BatchStats | None = None  # Those of the batch in which an operation last took it.
-
-    def images(self) -> list[RecordedImage]:
-        raise NotImplementedError
-
-    def hold(self, images: Iterator[RecordedImage]) -> None:
-        """Take equal values in place of images()."""
-        raise NotImplementedError
-
-
 class Settings(NamedTuple):
     """For the loader's whole life."""
 
     why_off: str  # Why the dataset's own transforms are not to be recorded, or "".
     exact: bool  # Whether the batch is finished on the CPU, to the stock bits.
     must_save_cpu: bool  # Whether to record only what saves time on the CPU.
+    must_move: bool  # Whether to record all that can be, whatever it costs.
     tensor_rules: Mapping[Original, Rule]  # By torch function.
     draws: Shortcut  # Whether we may make the draws of torchvision's crops and flips.
 
@@ -81,25 +69,26 @@ class BatchState:
     recipes: dict[Hashable, object]  # What usual_recipe.py has learnt.
 
 
-class _SampleState(NamedTuple):
-    large: list[weakref.ref[Recording]]  # Those that may hold pixels which nothing reads.
-    repeats: dict[int, tuple[int, object]]  # By the id of a tuple of steps, which it keeps alive.
-
-
 class Recorder:
     """Others may read its fields, and only its methods set them."""
 
     def __init__(self, settings: Settings, files: Files) -> None:
         self.settings, self.files = settings, files
         self._is_stopped = False
-        self._sample = _SampleState([], {})
+        self.living = Living(self._may_compute)
+        self._repeats: dict[int, tuple[int, object]] = {}  # In this sample, by the id of steps that it keeps alive.
         self.start_batch(BatchStats(), lambda tensors: None, is_paused=True)
 
     def start_batch(self, stats: BatchStats, stack: Stack, *, is_paused: bool) -> None:
         self.batch = BatchState(stack, is_paused, {})
         self.stats, self.notes = stats, Notes(stats, warns=not self.settings.exact)
         self.records = not self.settings.why_off and not is_paused
+        self.living.start_batch()
         self.files.start_batch(stats, is_paused=is_paused or self._is_stopped)
+
+    def pause(self) -> None:
+        """For the rest of this batch."""
+        self.batch.is_paused, self.records, self.files.is_lazy = True, False, False
 
     def stop(self, reason: str) -> None:
         """From the next batch on, record nothing, as with offload=False."""
@@ -118,20 +107,14 @@ class Recorder:
 
     def end_sample(self) -> None:
         """Let go of pixels that nothing reads any more."""
+        self._repeats.clear()
+        self.living.end_sample()
         self.notes.end_sample()
-        self.files.end_sample()
-        large, repeats = self._sample
-        repeats.clear()
-        if large:
-            recordings = [recording for reference in large if (recording := reference()) is not None]
-            large.clear()
-            images = iter(unhooked(large_images.trimmed, [image for one in recordings for image in one.images()]))
-            for recording in recordings:
-                recording.hold(images)
 
-    def watch(self, recording: Recording, image: RecordedImage) -> None:
-        if large_images.is_worth_trimming(image):
-            self._sample.large.append(weakref.ref(recording))
+    def _may_compute(self, names: Names) -> bool:
+        if not self.settings.must_move:
+            self.notes.hold_back(names, self.notes.cause or TOO_HEAVY)
+        return not self.settings.must_move
 
     def is_kept(self, recording: Recording) -> bool:
         """Whether an earlier batch used it too. Its owner means to pay for it once, so it should be computed."""
@@ -142,6 +125,7 @@ class Recorder:
         """For a real image of this size. Most work on tensors would have to be torch's own, to stay exact."""
         if self.settings.must_save_cpu and (of_tensor or pixels < FEWEST_PIXELS_ON_CPU):
             self.notes.gains_nothing()
+            ledger.spend(costs.PASSING_A_CALL_ON)
             return False
         return True
 
@@ -153,8 +137,11 @@ class Recorder:
             if recorded.form != PIL and torch.is_autocast_enabled("cpu"):
                 raise Unsupported("runs under torch.autocast; call it outside")
             call = Call(call.function, call.args, call.kwargs, torch.get_default_dtype())
-            result = large_images.kept_small(recorded.lowered(lowering, call))
+            result = recorded.lowered(lowering, call)
+            if not self.settings.exact:
+                large_images.require_sendable(result)
         except Unsupported as error:
+            ledger.spend(costs.RECORDING_A_CALL[recorded.form])
             self.stats.kept_exact |= isinstance(error, TooInexact)
             raise
         except Exception as error:
@@ -162,11 +149,14 @@ class Recorder:
             raise Unsupported("has arguments that the GPU version does not take") from error
         finally:
             active.value = self
-        steps, repeats = recorded.steps, self._sample.repeats
-        if len(steps) > 1 and result.steps is not steps:
+        work = costs.in_library(recorded, result)
+        ledger.save(work - costs.RECORDING_A_CALL[result.form])
+        cast(Calls, result.calls).work += work
+        steps, repeats = recorded.steps, self._repeats
+        if len(steps) > 1 and result.steps is not steps and not self.settings.exact:
             count = repeats.get(id(steps), (0,))[0] + 1
             repeats[id(steps)] = count, steps
-            if count > (_MOST_REPEATS_ON_CPU if self.settings.exact else _MOST_REPEATS_ON_DEVICE):
+            if count > _MOST_REPEATS_ON_DEVICE:
                 raise Unsupported("makes many images of one that is already augmented; crop first, and then augment")
         return result
 

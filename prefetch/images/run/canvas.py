@@ -1,4 +1,4 @@
-"""Takes one recorded image through its steps in C++ (csrc/pixels), with Pillow's arithmetic."""
+"""Takes one recorded image through its steps in C++ (csrc/pixels), with the libraries' arithmetic."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ..model import ledger
 from ..model.levels import RAW, Levels
-from ..model.recorded import RecordedImage, Step
+from ..model.recorded import RecordedImage, Step, WholeBatch
 from ..model.shortcut import Shortcut
 from ..model.view import BILINEAR_IN_FLOATS, VALUE, Axis, View, Window
 from ..ops import colour, homography
-from . import canvas_check
+from . import canvas_check, costs
 
 if TYPE_CHECKING:
     from ..._pixels import Canvas
@@ -27,8 +28,8 @@ _pixels: Any = importlib.import_module("prefetch._pixels") if importlib.util.fin
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _RUN: dict[str, Callable[[Canvas, Any], None]] = {
-    "colour": lambda canvas, step: canvas.colour(step.parameters[0], *step.parameters[2:]),
-    "tone": lambda canvas, step: canvas.tone(step.parameters[0], step.parameters[3]),
+    "colour": lambda canvas, step: canvas.colour(*(step.parameters[at] for at in (0, 2, 3, 1))),
+    "tone": lambda canvas, step: canvas.tone(step.parameters[0], step.parameters[3], *step.parameters[1:3]),
     "sharpen": lambda canvas, step: canvas.sharpen(step.parameters[0]),
     "lookup": lambda canvas, step: canvas.lookup(step.data),
     "permute": lambda canvas, step: canvas.permute(*step.parameters),
@@ -38,10 +39,8 @@ _RUN: dict[str, Callable[[Canvas, Any], None]] = {
     ),
 }
 
-# These ops also stand for torchvision's tensor code, whose arithmetic is another.
+# These ops also stand for torchvision's tensor code, whose arithmetic the canvas lacks.
 _IS_PILLOWS: dict[str, Callable[[tuple[float, ...]], bool]] = {
-    "colour": lambda parameters: parameters[1] == colour.PILLOW or parameters[0] >= colour.POSTERIZE,
-    "tone": lambda parameters: parameters[1] == colour.PILLOW,
     "sharpen": lambda parameters: parameters[1] == colour.PILLOW,
     "warp": lambda parameters: parameters[0] <= homography.BICUBIC,
 }
@@ -58,7 +57,9 @@ def new_canvas() -> Canvas:
 
 @functools.cache
 def _is_trusted(op: str) -> bool:
-    return is_built() and Shortcut("Pillow does that step").allows(op, lambda: canvas_check.fault_of(op, new_canvas()))
+    return is_built() and Shortcut("the library does that step").allows(
+        op, lambda: canvas_check.fault_of(op, new_canvas())
+    )
 
 
 def can_draw(recorded: RecordedImage) -> bool:
@@ -68,7 +69,8 @@ def can_draw(recorded: RecordedImage) -> bool:
         if type(step) is Step:
             if step.op not in _RUN or (step.op in _IS_PILLOWS and not _IS_PILLOWS[step.op](step.parameters)):
                 return False
-            if not _is_trusted(step.op):
+            is_of_tensors = step.op in ("colour", "tone") and step.parameters[1] != colour.PILLOW
+            if not _is_trusted(canvas_check.OF_TENSORS if is_of_tensors else step.op):
                 return False
         elif step.method == BILINEAR_IN_FLOATS or not _is_trusted("resize" if step.method else "copy"):  # type: ignore[union-attr]
             return False
@@ -96,6 +98,7 @@ def draw(
     canvas: Canvas, recorded: RecordedImage, pixels: np.ndarray, window: Window, out: np.ndarray, dtype: torch.dtype
 ) -> None:
     """`out` has the bits of a channels x height x width tensor of `dtype`, in any layout."""
+    ledger.spend(costs.on_canvas(recorded))
     load(canvas, pixels, window, recorded.first_view)
     for step in recorded.steps[1:]:
         if isinstance(step, Step):
@@ -105,6 +108,17 @@ def draw(
     store(canvas, recorded.steps[-1], recorded.levels, out, dtype)
     for top, left, height, width, values in recorded.erasures:
         out[:, top : top + height, left : left + width] = bits_of(values.to(dtype))
+
+
+def draw_all(batch: WholeBatch, outs: np.ndarray, dtype: torch.dtype) -> None:
+    """As draw(), for each image of the batch, with little Python for each."""
+    canvas, table = new_canvas(), table_of(batch.first.levels, dtype)
+    for pixels, view, out in zip(batch.sources.arrays(), batch.views.each(len(batch)), outs):
+        canvas.load(pixels, 0, 0, view)
+        if view.padding == VALUE:
+            store(canvas, view, batch.first.levels, out, dtype)
+        else:
+            canvas.store(table, out)
 
 
 def store(canvas: Canvas, last: View | Step, levels: Levels, out: np.ndarray, dtype: torch.dtype) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from ..model.view import BICUBIC, BILINEAR, Axis, View
@@ -18,6 +19,10 @@ from ..ops import colour, homography, tone
 
 if TYPE_CHECKING:
     from ..._pixels import Canvas
+
+OF_TENSORS = "colour of a tensor"
+
+_Check = tuple[Callable[["Canvas"], None], Callable[[Image.Image], Image.Image]]
 
 _SIDE, _NARROW, _FACTOR, _TURN = 96, 67, 0.7, 23
 _MATRIX = (0.9, 0.3, -4.1, -0.2, 1.1, 2.3, 0.001, -0.002)
@@ -37,8 +42,33 @@ def _warped(image: Image.Image, resample: Image.Resampling) -> Image.Image:
     return image.transform(image.size, Image.Transform.PERSPECTIVE, _MATRIX, resample)
 
 
+def _by_reference(reference: Callable[..., torch.Tensor], *parameters: float) -> Callable[[Image.Image], Image.Image]:
+    """ops/torchvision_check.py compares that with torch."""
+
+    def change(image: Image.Image) -> Image.Image:
+        return Image.fromarray(reference(torch.from_numpy(np.array(image)), _SIDE, _SIDE, *parameters).numpy())
+
+    return change
+
+
+def _of_tensors(arithmetic: int) -> list[_Check]:
+    turn, saturation, contrast = (colour.HUE, -0.2), (colour.SATURATION, _FACTOR), (tone.CONTRAST, _FACTOR)
+    return [
+        (lambda c: c.colour(*turn, 0, arithmetic), _by_reference(colour.reference, turn[0], arithmetic, turn[1], 0)),
+        (
+            lambda c: c.colour(*saturation, 0, arithmetic),
+            _by_reference(colour.reference, saturation[0], arithmetic, _FACTOR, 0),
+        ),
+        (
+            lambda c: c.tone(*contrast, arithmetic),
+            _by_reference(tone.reference, contrast[0], arithmetic, False, _FACTOR),
+        ),
+    ]
+
+
 # For each op: what to do to the canvas, and the same to an image. Ops that only move bytes need no check.
-_CHECKS: dict[str, list[tuple[Callable[[Canvas], None], Callable[[Image.Image], Image.Image]]]] = {
+_CHECKS: dict[str, list[_Check]] = {
+    OF_TENSORS: [*_of_tensors(colour.VERSION_1), *_of_tensors(colour.VERSION_2)],
     "resize": [
         (lambda c: c.resample(_narrowed(BILINEAR)), lambda i: i.resize((_NARROW, _SIDE), Image.Resampling.BILINEAR)),
         (lambda c: c.resample(_narrowed(BICUBIC)), lambda i: i.resize((_NARROW, _SIDE), Image.Resampling.BICUBIC)),
@@ -76,5 +106,6 @@ def fault_of(op: str, canvas: Canvas) -> str:
         ours(canvas)
         canvas.store(np.tile(np.arange(256, dtype=np.uint8), 3), got.transpose(2, 0, 1))
         if not np.array_equal(got, want):
-            return f"this build of Pillow rounds otherwise than our C++ in its {op} step"
+            library = "torch" if op == OF_TENSORS else "Pillow"
+            return f"this build of {library} rounds otherwise than our C++ in its {op} step"
     return ""

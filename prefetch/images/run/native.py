@@ -1,34 +1,38 @@
 """The native back end: the process that loads a batch also finishes its images, one at a time.
 
-An image goes from its decoded window to its place in the batch without leaving the processor's cache. The
-canvas does the longest part of a recording that it can, and the recorded calls themselves do the rest.
+An image goes from its decoded window to its place in the batch without leaving the processor's cache. One that the
+canvas cannot finish is left to stock.py.
 """
 
 from __future__ import annotations
 
-import functools
 import time
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...monitor.stats import CPU, DEVICE, BatchStats
 from ..model.payload import Slot
-from ..model.recorded import PIL, RecordedImage, RecordedTensor, WholeBatch
-from ..model.source import ImageSource, to_pil
-from ..model.unhooked import Unhooked
-from ..model.view import Window
-from . import canvas
+from ..model.recorded import RecordedImage, RecordedTensor, WholeBatch, windows_of
+from ..model.source import ImageSource
+from . import canvas, sharing
 from .backend import Filled
 from .plan import Plan
+from .stock import has_kept_start, stock_result
 
 _NOT_EXACT = "the recipe has a step that only its own library gives bit for bit"
 
-# By source, the images that the canvas is to draw: each with the bits of its place, and their dtype.
-_Drawings = dict[ImageSource, list[tuple[RecordedImage, np.ndarray, torch.dtype]]]
+
+class _Job(NamedTuple):
+    image: RecordedImage
+    places: torch.Tensor
+    number: int  # Of its own among the places.
+    out: np.ndarray  # The bits of that place.
+    is_drawn: bool
 
 
 @dataclass(frozen=True)
@@ -42,84 +46,75 @@ class NativeBackend:
 
     def fill(self, plan: Plan, slot: Slot, stats: BatchStats) -> Filled:
         started, itemised = time.perf_counter(), stats.itemised()
-        drawings: _Drawings = defaultdict(list)
+        jobs: dict[ImageSource, list[_Job]] = defaultdict(list)
         made = []
         for output, tensor in plan:
             written = result = output.within(slot.empty((output.size,), output.dtype))
             if output.written_as != output.dtype:
                 written = torch.empty_like(result, dtype=output.written_as)
-            self._start(tensor, written.view(len(tensor.rows), *output.image_shape), drawings, stats)
+            self._start(tensor, written.view(len(tensor.rows), *output.image_shape), jobs, stats)
             made.append((output, written, result))
-        _draw(drawings)
+        if jobs:
+            surface = canvas.new_canvas() if canvas.is_built() else None
+            for source, of_source in jobs.items():
+                _finish(source, of_source, surface)
         for output, written, result in made:
             output.finish(written, result)
         stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
         return [output.in_class(result) for output, _, result in made], None
 
-    def _start(self, tensor: RecordedTensor, places: torch.Tensor, drawings: _Drawings, stats: BatchStats) -> None:
-        """Writes the rows that the canvas cannot draw, and adds the others to `drawings`."""
+    def _start(
+        self, tensor: RecordedTensor, places: torch.Tensor, jobs: dict[ImageSource, list[_Job]], stats: BatchStats
+    ) -> None:
+        """Writes the rows that have no source in common with others, and adds the rest to `jobs`."""
         placements: dict[tuple[tuple[str, ...], bool], None] = {}
-        dtype, is_whole = places.dtype, isinstance(tensor.rows, WholeBatch)
-        for number, (row, out) in enumerate(zip(tensor.rows, canvas.bits_of(places))):
-            if not isinstance(row, RecordedImage):
-                places[number] = row.as_subclass(torch.Tensor).reshape(out.shape)
-                continue
-            is_drawn = is_whole or self.needs_no_calls(row)
-            if is_drawn:
-                drawings[row.source].append((row, out, dtype))
-            else:
-                places[number] = stock_result(row)
-            placements[row.names, is_drawn or self.is_asked_for] = None
+        if isinstance(tensor.rows, WholeBatch):
+            canvas.draw_all(tensor.rows, canvas.bits_of(places), places.dtype)
+            placements[tensor.rows.first.names, True] = None
+        else:
+            for number, (row, out) in enumerate(zip(tensor.rows, canvas.bits_of(places))):
+                if isinstance(row, RecordedImage):
+                    is_drawn = self.needs_no_calls(row)
+                    jobs[row.source].append(_Job(row, places, number, out, is_drawn))
+                    placements[row.names, is_drawn or self.is_asked_for] = None
+                else:
+                    places[number] = row.as_subclass(torch.Tensor).reshape(out.shape)
         for names, has_moved in placements:
             for name in (*names, *tensor.names):
                 stats.place(name, *((DEVICE,) if has_moved else (CPU, _NOT_EXACT)))
 
 
-def _draw(drawings: _Drawings) -> None:
-    """Each source is read once, however many views it has."""
-    if not drawings:
-        return
-    surface = canvas.new_canvas()
-    for source, views in drawings.items():
-        window = functools.reduce(Window.union, [image.first_view.window() for image, _, _ in views])
+def _finish(source: ImageSource, jobs: list[_Job], surface: Any) -> None:
+    """The source is decoded once, however many views it has."""
+    if len(jobs) > 1:
+        source.expect(windows_of(job.image for job in jobs)[source])
+    for job in jobs:
+        if not job.is_drawn:
+            job.places[job.number] = stock_result(job.image, is_only_read=True)
+    drawn = []
+    for job in jobs:
+        if job.is_drawn and has_kept_start(job.image):
+            job.places[job.number] = stock_result(job.image, is_only_read=True)
+        elif job.is_drawn:
+            drawn.append(job)
+    if drawn:
+        _draw(drawn, surface)
+    source.forget()
+
+
+def _draw(jobs: list[_Job], surface: Any) -> None:
+    """For images of one source."""
+    if len(jobs) > 1:
+        alike: dict[Hashable, list[_Job]] = defaultdict(list)
+        for job in jobs:
+            alike[sharing.first_work(job.image)].append(job)
+        jobs = []
+        for work, group in alike.items():
+            if work is not None and len(group) > 1 and (rest := sharing.after_first_work([job.image for job in group])):
+                _draw([job._replace(image=image) for job, image in zip(group, rest)], surface)
+            else:
+                jobs += group
+    for source, window in windows_of(job.image for job in jobs).items():
         pixels = source.read(window)
-        for image, out, dtype in views:
-            canvas.draw(surface, image, pixels, window, out, dtype)
-
-
-def stock_result(recorded: RecordedImage) -> Any:
-    """What `recorded.replay()` gives, only sooner: a new PIL image, or a new tensor of channels x height x width."""
-    if recorded.form != PIL and recorded.exact and _is_contiguous(recorded) and canvas.can_draw(recorded):
-        tensor = torch.empty(recorded.shape, dtype=recorded.levels.dtype, device="cpu")
-        _draw_alone(recorded, canvas.bits_of(tensor))
-        return tensor
-    # A tensor's strides decide the last bit of some later results, so only a PIL image is handed over midway.
-    start: RecordedImage | None = recorded
-    while start is not None and not (start.form == PIL and start.exact and canvas.can_draw(start)):
-        start = start.parent
-    if start is None or (not start.calls and (start.source.held or start is recorded)):
-        return recorded.replay()
-    if start.calls:
-        pixels = np.empty((start.height, start.width, start.channels), np.uint8)
-        _draw_alone(start, pixels.transpose(2, 0, 1))
-        image = to_pil(pixels)
-        image = image.copy() if image.readonly else image
-    else:
-        image = ImageSource.open(start.source, recorded.first_view.window())
-    with Unhooked():
-        for call in recorded.calls[len(start.calls) :]:
-            image = call(image)
-    return image
-
-
-def _is_contiguous(recorded: RecordedImage) -> bool:
-    """Whether the stock tensor surely is: it comes from ToTensor, and only its values have changed since."""
-    steps = recorded.steps
-    while recorded.parent is not None and recorded.parent.form != PIL:
-        recorded = recorded.parent
-    return recorded.parent is not None and recorded.calls[-1].name == "to_tensor" and recorded.steps is steps
-
-
-def _draw_alone(recorded: RecordedImage, out: np.ndarray) -> None:
-    window = recorded.first_view.window()
-    canvas.draw(canvas.new_canvas(), recorded, recorded.source.read(window), window, out, recorded.levels.dtype)
+        for job in jobs:
+            canvas.draw(surface, job.image, pixels, window, job.out, job.places.dtype)

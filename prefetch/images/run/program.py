@@ -14,13 +14,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..model import ledger
 from ..model.launch import FLOAT_SCRATCH, SCRATCH, Launch, Placed
 from ..model.levels import Levels
 from ..model.payload import DeviceJob, Payload
 from ..model.recorded import RecordedImage, RecordedTensor, WholeBatch, windows_of
+from ..model.source import ImageSource
 from ..model.view import View
 from ..ops import OPS, erase, resample
 from ..ops.op import pixel_bytes
+from . import costs
 from .large_images import shrunk
 from .plan import Output, Plan
 from .tolerance import Sample
@@ -74,10 +77,18 @@ class _Compiler:
     def __init__(self, images: list[RecordedImage], payload: Payload) -> None:
         self._payload = payload
         self._levels: dict[Levels, int] = {}
-        self._sent = {id(image): shrunk(image, payload) for image in images}
-        # Each source is sent once, however many views read it.
-        windows = windows_of(self._sent.values())
-        self._places = {source: source.place(window, payload) for source, window in windows.items()}
+        self._sent: dict[int, RecordedImage] = {}
+        self._places: dict[ImageSource, Placed] = {}
+        by_source: dict[ImageSource, list[RecordedImage]] = defaultdict(list)
+        for image in images:
+            by_source[image.source].append(image)
+        for original, views in by_source.items():  # Each source is sent once, however many views read it.
+            sent = shrunk(views, payload)
+            self._sent.update(zip(map(id, views), sent))
+            for source, window in windows_of(sent).items():
+                self._places[source] = source.place(window, payload)
+            original.forget()
+        ledger.spend(len(images) * costs.FINISHING_AN_IMAGE)
         self.rounds: Tables = defaultdict(list)
 
     def launches(self, tables: Tables) -> list[Launch]:

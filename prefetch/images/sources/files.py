@@ -6,6 +6,7 @@ whose decoding could fail is left to the library, so that errors are raised wher
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import os
@@ -13,7 +14,8 @@ import time
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from PIL import Image, ImageFile, JpegImagePlugin
+import numpy as np
+from PIL import Image, ImageFile, JpegImagePlugin, MpoImagePlugin
 
 from ...monitor.stats import BatchStats
 from .._private import can_defer_pillow
@@ -22,11 +24,13 @@ from ..model.unhooked import Unhooked
 from .cache.reader import CacheReader
 from .decoding import Decoding
 from .jpeg import Jpeg, has_window_decoder, is_surely_upright
-from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
+from .opened import READ_AT_ONCE, Contents, TooLarge, is_jpeg, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
 # format, and for one whose decoding could fail.
 Opener = Callable[[bytes, bool, Decoding], ImageSource | None]
+
+_MOST_PIXELS = 1 << 30  # OpenCV's own limit.
 
 
 def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
@@ -38,6 +42,8 @@ def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
         openers[JpegImagePlugin.JpegImageFile] = GpuJpeg.of
     elif has_window_decoder():
         openers[JpegImagePlugin.JpegImageFile] = Jpeg.of
+    if openers:  # A phone's photo with a second picture inside. The first is an ordinary JPEG.
+        openers[MpoImagePlugin.MpoImageFile] = openers[JpegImagePlugin.JpegImageFile]
     return openers
 
 
@@ -51,15 +57,12 @@ class Files:
 
     def start_batch(self, stats: BatchStats, *, is_paused: bool) -> None:
         self.is_lazy = self._may_be_lazy and not is_paused
-        self._decoding.start_batch(stats)
+        self._decoding.stats, self._decoding.is_reading = stats, True
         if self.cache is not None:
             self.cache.start_batch(stats)
 
-    def end_sample(self) -> None:
-        self._decoding.end_sample()
-
     def end_batch(self) -> None:
-        self._decoding.end_batch()
+        self._decoding.is_reading = False
 
     def note_failure(self, error: Exception, path: Any) -> None:
         """The error goes on as it is, for the dataset's own `except`. The reader renames what gets out."""
@@ -76,7 +79,7 @@ class Files:
             data = file.readall()
         self._decoding.stats.read += time.perf_counter() - started
         source = None
-        for opener in self._openers.values() if self.is_lazy else ():
+        for opener in dict.fromkeys(self._openers.values()) if self.is_lazy else ():
             source = source or opener(data, True, self._decoding)
         if source and source.has_plain_header and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf):
             return source
@@ -110,7 +113,7 @@ class Files:
         if opener is None or not self.is_lazy or image.mode not in ("RGB", "L") or not loads_as_usual(image):
             return None
         # A script may have told the decoder otherwise.
-        if image.format == "JPEG" and image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]:
+        if is_jpeg(image) and image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]:
             return None
         started = time.perf_counter()
         try:
@@ -127,6 +130,21 @@ class Files:
         if source is None or (turns and not is_surely_upright(data)):
             return None
         return (self.cache and self.cache.of_jpeg(data, source.channels)) or source
+
+    def as_array(self, path: str, *, blue_first: bool) -> np.ndarray | None:
+        """For OpenCV's decoder: all of a plain, upright JPEG in three channels, or None."""
+        started = time.perf_counter()
+        with contextlib.suppress(OSError, ValueError):
+            if not self._may_be_lazy or not has_window_decoder() or not os.path.isfile(path):
+                return None
+            with open(path, "rb", buffering=0) as file:
+                data = file.readall() if os.fstat(file.fileno()).st_size <= READ_AT_ONCE else b""
+            self._decoding.stats.read += time.perf_counter() - started
+            source = Jpeg.of(data, True, self._decoding)
+            if source is not None and source.height * source.width <= _MOST_PIXELS and is_surely_upright(data):
+                array = np.empty((source.height, source.width, 3), np.uint8)
+                return array if source.decode(source.whole, array, blue_first=blue_first) else None
+        return None
 
 
 class _Named(io.BytesIO):

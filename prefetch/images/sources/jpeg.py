@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from PIL import Image, features
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..._errors import warn
+from ..model import ledger
 from ..model.launch import PACKED, Placed, interleaved
 from ..model.payload import Payload
 from ..model.source import ImageSource, from_pil
 from ..model.unhooked import Unhooked, unhooked
 from ..model.view import Window
 from .decoding import Decoding
+from .memory import KnownWindow
 
 # Other JPEG libraries round differently, and the pixels have to be Pillow's.
 _jpeg: Any = None
@@ -29,9 +32,13 @@ if importlib.util.find_spec("prefetch._jpeg") and features.check_feature("libjpe
     except ImportError as error:  # Its libjpeg is gone, or another library has loaded an older one of the same name.
         warn(f"the JPEG decoder cannot be loaded ({error}), so Pillow decodes whole images. See docs/install.md.")
 
+# For the ledger: a file, and a pixel. Of the rows down to a window's last, the codes beside it are read too.
+_PILLOWS_START, _PILLOWS_DECODING = 40e3, 10
+_OUR_START, _OUR_DECODING, _PASSING = 60e3, 6, 2
+
 _EXIF, _FRAMES, _SCAN = 0xE1, (0xC0, 0xC1), 0xDA
 # Tables, the restart interval and comments. The probe has checked all that Pillow checks of them.
-_WITHOUT_METADATA = (*_FRAMES, 0xC4, 0xDB, 0xDD, 0xFE)
+_WITHOUT_METADATA = (*_FRAMES, _SCAN, 0xC4, 0xDB, 0xDD, 0xFE)
 # The commonest metadata, by marker. Pillow accepts these whatever follows their fixed fields.
 _HARMLESS, _FIXED_BYTES = {0xE0: b"JFIF", 0xE2: b"ICC_PROFILE\0"}, 14
 # EXIF's orientation tag in both byte orders: its number, and the whole entry for an upright image.
@@ -42,20 +49,24 @@ def has_window_decoder() -> bool:
     return _jpeg is not None
 
 
-def _segments(plain: bytes) -> Iterator[tuple[int, int, int]]:
-    at = 2
-    while plain[at + 1] != _SCAN:
-        end = at + 2 + int.from_bytes(plain[at + 2 : at + 4], "big")
-        yield plain[at + 1], at + 4, end
-        at = end
+def sample_jpeg() -> bytes:
+    """A small file on which to compare another library's decoder with ours."""
+    file = io.BytesIO()
+    Image.frombytes("RGB", (24, 24), bytes(n * n % 251 for n in range(24 * 24 * 3))).save(file, "JPEG")
+    return file.getvalue()
 
 
-def scan_start(data: bytearray) -> int:
+def _segments(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each one up to the scan's own, as far as these bytes go."""
+    at, marker = 2, 0
+    while marker != _SCAN and at + 4 <= len(data) and data[at] == 0xFF:
+        marker, start, at = data[at + 1], at + 4, at + 2 + (data[at + 2] << 8 | data[at + 3])
+        yield marker, start, at
+
+
+def scan_start(data: bytes | bytearray) -> int:
     """Where the header ends, with any thumbnail in it, or 0 if that lies beyond these first bytes of the file."""
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _SCAN:
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return at if at + 4 <= len(data) else 0
+    return next((end for marker, _, end in _segments(data) if marker == _SCAN), 0)
 
 
 def _channels_of(plain: bytes) -> int:
@@ -76,7 +87,10 @@ class Jpeg(ImageSource):
 
     def __init__(self, data: bytes, height: int, width: int, channels: int, decoding: Decoding) -> None:
         self.data, self.height, self.width, self.channels = data, height, width, channels
-        self.decoding = decoding
+        self.decoding, self.held = decoding, len(data)
+        self._decodes = 0
+        self._known: KnownWindow | None = None
+        ledger.save(_PILLOWS_START - _OUR_START + height * width * _PILLOWS_DECODING)
 
     @classmethod
     def of(cls, data: bytes, as_rgb: bool, decoding: Decoding) -> Jpeg | None:
@@ -99,32 +113,61 @@ class Jpeg(ImageSource):
             if len(mode) != self.channels:
                 image = image.convert("RGB")
         self.decoding.stats.add_decoding("pillow", started)
+        ledger.spend(_PILLOWS_START + self.height * self.width * _PILLOWS_DECODING)
         return image
 
-    def _decode(self, window: Window, out: np.ndarray) -> None:
+    def decode(self, window: Window, out: np.ndarray, *, blue_first: bool = False) -> bool:
+        """Into three channels. False if the file is damaged within its scan."""
         started = time.perf_counter()
-        if _jpeg.decode(self.data, window.top, window.left, out):
+        self.decoding.reads_again |= self._decodes > 0
+        self._decodes += 1
+        ledger.spend(window.height * window.width * _OUR_DECODING + window.bottom * self.width * _PASSING)
+        if is_whole := _jpeg.decode(self.data, window.top, window.left, out, blue_first):
             self.decoding.stats.add_decoding("libjpeg-turbo", started)
-        else:  # Damaged within the scan. What that looks like is Pillow's to say.
+        return is_whole
+
+    def _fill(self, window: Window, out: np.ndarray) -> None:
+        if not self.decode(window, out):  # What damage looks like is Pillow's to say.
             out[:] = unhooked(from_pil, self._by_pillow(), window)
 
-    def read(self, window: Window) -> np.ndarray:
-        if (kept := self.decoding.kept(self, self._by_pillow)) is not None:
-            return from_pil(kept, window)
+    def _decoded(self, window: Window) -> np.ndarray:
         out = np.empty((window.height, window.width, 3), np.uint8)
-        self._decode(window, out)
+        self._fill(window, out)
         return out if self.channels == 3 else out[..., :1].copy()
 
+    def expect(self, window: Window) -> None:
+        if self._known is None or not self._known.has(window):
+            window = self.whole if self._decodes else window  # So there is never a third time.
+            self._known = KnownWindow(self.height, self.width, window, self._decoded(window))
+            self.keep(self._known, None, self._known.held)
+
+    def forget(self) -> None:
+        if self._decodes < 2:  # Or else it has readers that nobody knows of.
+            super().forget()
+            self._known = None
+
+    def read(self, window: Window) -> np.ndarray:
+        """Until the batch is packed, more may follow. Once a dataset has shown that, its files are decoded whole."""
+        if self._known is None and not self.decoding.is_reading:
+            return self._decoded(window)
+        self.expect(self.whole if self._known is None and self.decoding.reads_again else window)
+        assert self._known is not None
+        return self._known.read(window)
+
     def place(self, window: Window, payload: Payload) -> Placed:
-        if self.channels == 1:
+        if self.channels == 1 or self._known is not None:
             return super().place(window, payload)
         offset, memory = payload.allocate(window.height * window.width * 3)
-        self._decode(window, memory.reshape(window.height, window.width, 3))
+        self._fill(window, memory.reshape(window.height, window.width, 3))
         return interleaved(PACKED, offset, window, 3)
 
     def open(self, window: Window) -> Image.Image:
-        kept = self.decoding.kept(self, self._by_pillow)
-        return self._by_pillow() if kept is None else kept.copy()
+        """By Pillow, since the checks on first use compare with this."""
+        return self._by_pillow()
 
-    def info(self) -> dict[Any, Any]:
-        return JpegImageFile(io.BytesIO(self.data)).info
+    def info_reader(self) -> Callable[[], dict[Any, Any]]:
+        return functools.partial(_info, self.data[: scan_start(self.data)])
+
+
+def _info(header: bytes) -> dict[Any, Any]:
+    return JpegImageFile(io.BytesIO(header)).info

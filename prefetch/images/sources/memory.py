@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from ..model import ledger
 from ..model.launch import PACKED, Placed
 from ..model.payload import Payload
 from ..model.source import ImageSource, from_pil
 from ..model.view import View, Window
 
-_WORTH_FREEING = 1 << 20  # Bytes an image. Less is not worth a copy.
+_COPYING, _UNPACKING = 0.4, 1  # A pixel, for the ledger. Pillow gives each four bytes.
 
 
 class InMemory(ImageSource):
@@ -23,24 +24,20 @@ class InMemory(ImageSource):
     def __init__(self, pixels: np.ndarray | Image.Image) -> None:
         if isinstance(pixels, Image.Image):
             self.height, self.width, self.channels = pixels.height, pixels.width, len(pixels.mode)
+            self.as_pil = pixels
         else:
             self.height, self.width, self.channels = pixels.shape
         self.held = self.height * self.width * self.channels
         self._pixels = pixels
 
     def read(self, window: Window) -> np.ndarray:
-        return from_pil(self._pixels, window) if isinstance(self._pixels, Image.Image) else window.of(self._pixels)
+        if not isinstance(self._pixels, Image.Image):
+            return window.of(self._pixels)
+        ledger.spend(window.height * window.width * _UNPACKING)
+        return from_pil(self._pixels, window)
 
     def open(self, window: Window) -> Image.Image:
         return self._pixels.copy() if isinstance(self._pixels, Image.Image) else super().open(self.whole)
-
-    def part(self, window: Window) -> ImageSource:
-        if self.held - window.height * window.width * self.channels < _WORTH_FREEING:
-            return self
-        pixels = self.read(window)
-        return KnownWindow(
-            self.height, self.width, window, pixels if isinstance(self._pixels, Image.Image) else pixels.copy("K")
-        )
 
 
 class KnownWindow(ImageSource):
@@ -52,17 +49,20 @@ class KnownWindow(ImageSource):
         self._window = window
         self._pixels = pixels
 
+    def has(self, window: Window) -> bool:
+        return window.union(self._window) == self._window
+
     def read(self, window: Window) -> np.ndarray:
-        assert window.union(self._window) == self._window
+        assert self.has(window)
         top, left = window.top - self._window.top, window.left - self._window.left
         return self._pixels[top : top + window.height, left : left + window.width]
 
 
 def snapshot(image: Image.Image | torch.Tensor) -> ImageSource:
     """A copy of a PIL image, or of a uint8 tensor of channels x height x width."""
-    if isinstance(image, Image.Image):
-        return InMemory(image.copy())
-    return InMemory(image.numpy().transpose(1, 2, 0).copy(order="K"))
+    source = InMemory(image.copy() if isinstance(image, Image.Image) else image.numpy().transpose(1, 2, 0).copy("K"))
+    ledger.spend(source.height * source.width * _COPYING)
+    return source
 
 
 class ArrayBatch:
@@ -75,6 +75,9 @@ class ArrayBatch:
 
     def __iter__(self) -> Iterator[ImageSource]:
         return map(InMemory, self._images)
+
+    def arrays(self) -> Iterable[np.ndarray]:
+        return np.ascontiguousarray(self._images)
 
     def place(self, views: View, payload: Payload) -> Placed:
         count, height, width, channels = self._images.shape

@@ -55,6 +55,10 @@ def loads_as_usual(image: ImageFile.ImageFile) -> bool:
     return image.fp is not None and not (image.decoderconfig or code.replaced() or code.is_changed_on(image))
 
 
+def is_jpeg(image: Image.Image) -> bool:
+    return image.format == "JPEG" or (image.format == "MPO" and image.tell() == 0)
+
+
 def local_file(file: Any) -> io.FileIO | None:
     """Other files, such as a member of an archive, may show the descriptor of what holds them."""
     raw = file.raw if type(file) is io.BufferedReader else file
@@ -74,9 +78,8 @@ class Contents:
 
     def __call__(self) -> bytes:
         file: Any = self._image.fp
-        is_jpeg = self._image.format == "JPEG"
-        if self._data is None and (is_jpeg or not _is_large_and_local(file)):
-            self._data = _read(file, is_jpeg=is_jpeg)
+        if self._data is None and (is_jpeg(self._image) or not _is_large_and_local(file)):
+            self._data = _read(file, to_the_picture=is_jpeg(self._image))
         if self._data is None or len(self._data) > READ_AT_ONCE:
             raise TooLarge
         return self._data
@@ -84,7 +87,7 @@ class Contents:
     def give_back(self) -> None:
         """Pillow is to load a JPEG after all, and should not fetch the same bytes again."""
         image: Any = self._image
-        if self._data is not None and image.format == "JPEG" and not local_file(image.fp):
+        if self._data is not None and is_jpeg(image) and not local_file(image.fp):
             image.fp = _Again(self._data, image.fp)
 
 
@@ -92,7 +95,7 @@ def _is_large_and_local(file: Any) -> bool:
     return local_file(file) is not None and file.seek(0, io.SEEK_END) > READ_AT_ONCE
 
 
-def _read(file: Any, *, is_jpeg: bool) -> bytes:
+def _read(file: Any, *, to_the_picture: bool) -> bytes:
     if type(file) is io.BytesIO:
         return file.getvalue()
     if local_file(file) and not _is_large_and_local(file):
@@ -103,7 +106,7 @@ def _read(file: Any, *, is_jpeg: bool) -> bytes:
     data, searched = bytearray(), 0
     while len(data) <= READ_AT_ONCE and (block := file.read(ImageFile.MAXBLOCK)):
         data += block
-        if is_jpeg and (searched := searched or scan_start(data)):
+        if to_the_picture and (searched := searched or scan_start(data)):
             if data.find(_END_OF_JPEG, searched) >= 0:
                 break
             searched = max(searched, len(data) - 1)

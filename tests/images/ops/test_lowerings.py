@@ -15,14 +15,15 @@ from prefetch.images.model.source import ImageSource, from_pil
 from prefetch.images.ops import geometry
 from prefetch.images.run import samples
 from prefetch.images.run.execute import run_now
-from prefetch.images.run.large_images import kept_small, shrunk, trimmed
+from prefetch.images.run.large_images import shrunk
+from prefetch.images.run.originals import Lightener
 from prefetch.images.sources.memory import InMemory, snapshot
 
 
 def recorded(source, *calls):
     image = RecordedImage.of(source if isinstance(source, ImageSource) else snapshot(source), PIL)
     for call in calls:
-        image = kept_small(image.lowered(*call))
+        image = image.lowered(*call)
     return image
 
 
@@ -73,7 +74,7 @@ def test_nearest_picks_torchs_pixels_at_the_sizes_of_photos(mode):
 def test_trimming_frees_memory_and_changes_no_image(photo):
     whole = recorded(photo)
     corners = [whole.lowered(*library(v1.crop, top, 40, 30, 50)) for top in (10, 90)]
-    small = trimmed(corners)
+    small = [*map(Lightener(corners, 20_000), corners)]
     assert small[0].source is small[1].source
     assert small[0].source.held == 110 * 50 * 3
     assert all(torch.equal(pixels(one), pixels(other)) for one, other in zip(small, corners))
@@ -83,6 +84,7 @@ def test_trimming_frees_memory_and_changes_no_image(photo):
 
 def test_a_decoded_photo_is_let_go_once_it_is_shrunk_and_no_step_is_lost(photo):
     image = recorded(photo.convert("L"), library(v1.rgb_to_grayscale, 3), library(v1.hflip), library(v1.resize, [9, 9]))
+    image = Lightener([image], 1000)(image)
     assert image.source.held == 9 * 9 * 3
     assert image.replay() == v1.resize(v1.hflip(photo.convert("L").convert("RGB")), [9, 9])
 
@@ -96,7 +98,7 @@ def test_a_photo_on_disk_is_shrunk_before_it_is_sent(photo, method, box):
     image = recorded(source, turned, resized, library(v1.center_crop, [50, 50]))
     assert image.source is source
     assert is_stock(image)
-    assert type(shrunk(image, None).source) is InMemory
+    assert type(shrunk([image], None)[0].source) is InMemory
 
 
 @pytest.mark.parametrize("function", [lambda x: x * x, torch.Tensor.round, lambda x: (x * 3).clamp(0, 2)])

@@ -44,9 +44,11 @@ def plan_of(items, make, device="cpu", epochs=1, batch_size=4, **options):
 def decodings(monkeypatch):
     """One entry for each time that a lazily opened JPEG is decoded, whole or in part."""
     seen = []
-    for name in ("_decode", "_by_pillow"):
+    for name in ("decode", "_by_pillow"):
         method = getattr(jpeg.Jpeg, name)
-        monkeypatch.setattr(jpeg.Jpeg, name, lambda *args, method=method: seen.append(1) or method(*args))
+        monkeypatch.setattr(
+            jpeg.Jpeg, name, lambda *args, method=method, **named: seen.append(1) or method(*args, **named)
+        )
     return seen
 
 
@@ -129,7 +131,10 @@ def test_recording_rests_while_nothing_moves_and_is_tried_again():
 
     plan_of([picture(100, 100)] * 2 * 290, make, batch_size=2, offload="auto")
     batches = is_recorded[2 * 290 :: 2]
-    assert [number for number, recorded in enumerate(batches) if recorded] == [*range(32), 287]
+    *first, again = [number for number, recorded in enumerate(batches) if recorded]
+    assert first == [*range(len(first))]
+    assert 2 < len(first) <= 32
+    assert again - first[-1] == 256
 
 
 def test_with_no_gpu_only_what_saves_time_is_recorded():

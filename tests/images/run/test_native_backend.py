@@ -18,9 +18,10 @@ from prefetch import CudaPrefetcher, _triton
 from prefetch.images.model.recorded import PIL, Call, RecordedImage
 from prefetch.images.model.view import View, Window
 from prefetch.images.ops import box_blur, colour, geometry
-from prefetch.images.run import canvas, canvas_check, native
+from prefetch.images.run import canvas, canvas_check
+from prefetch.images.run.stock import stock_result
 from prefetch.images.sources.jpeg import has_window_decoder
-from prefetch.images.sources.memory import snapshot
+from prefetch.images.sources.memory import InMemory
 
 pytestmark = [
     pytest.mark.skipif(not canvas.is_built(), reason="built without prefetch._pixels"),
@@ -68,7 +69,7 @@ def either_path(request, monkeypatch):
 
 
 def recorded(image, *calls):
-    result = RecordedImage.of(snapshot(image), PIL)
+    result = RecordedImage.of(InMemory(np.atleast_3d(np.array(image))), PIL)
     for lowering, function, *args in calls:
         result = result.lowered(lowering, Call(function, tuple(args), {}))
     return result
@@ -151,7 +152,7 @@ def test_any_size_filter_box_and_turn(mode, drawn):
             (geometry.transpose, Image.Image.transpose, number % 7),
             (box_blur.pillow_filter, Image.Image.filter, ImageFilter.GaussianBlur((number % 3 * 0.7, number % 4 * 9))),
         )
-        assert native.stock_result(image) == image.replay()
+        assert stock_result(image) == image.replay()
     assert len(drawn) == 400
 
 
@@ -159,7 +160,7 @@ def test_any_size_filter_box_and_turn(mode, drawn):
 def test_the_hue_of_a_million_colours():
     image = recorded(noise(1000, 1000), (colour.hue, v1.functional.adjust_hue, -0.31))
     assert canvas.can_draw(image)
-    assert native.stock_result(image) == image.replay()
+    assert stock_result(image) == image.replay()
 
 
 @pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
@@ -168,7 +169,10 @@ def test_a_large_photo_is_resized_from_its_window(tmp_path, drawn):
     picture(1300, 1700).save(tmp_path / "a" / "0.jpg")
     dataset = ImageFolder(tmp_path, v1.Compose([v1.Resize(40), v1.CenterCrop(32), v1.ToTensor()]))
     assert_matches_unwrapped(lambda: DataLoader(dataset))
-    assert [image.first_view.rows.length for image in drawn] == [1300]
+    assert [image.first_view.rows.length for image in drawn] == [
+        1300,
+        32,
+    ]  # Shrunk when its sample ends, and then stored.
 
 
 @pytest.mark.fails_a_check

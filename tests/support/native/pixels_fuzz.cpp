@@ -64,10 +64,15 @@ using Step = std::function<void(Canvas&)>;
 
 Step step(const Planes& image) {
   double amount = number(0, one_in(2) ? 2 : 255), limit = number(0, 256);
+  auto arithmetic = Arithmetic(between(0, 2));
   switch (between(0, 7)) {
     case 0: return [v = view(0, 0, image.height, image.width)](Canvas& c) { c.resample(v); };
-    case 1: return [=, kind = ColourChange(between(0, 5))](Canvas& c) { c.colour(kind, amount, limit); };
-    case 2: return [=, kind = ToneChange(between(0, 2))](Canvas& c) { c.tone(kind, amount); };
+    case 1:
+      return [=, kind = ColourChange(between(0, 5)), turn = between(-50, 50) / 100.0](Canvas& c) {
+        bool is_turn = kind == ColourChange::kHue && arithmetic != Arithmetic::kPillow;
+        c.colour(kind, is_turn ? turn : amount, limit, arithmetic);
+      };
+    case 2: return [=, kind = ToneChange(between(0, 2))](Canvas& c) { c.tone(kind, amount, arithmetic); };
     case 3: return [=](Canvas& c) { c.sharpen(amount); };
     case 4: return [down = box(), across = box(), n = between(1, 3)](Canvas& c) { c.box_blur(down, across, n); };
     case 5: return [order = std::array{between(0, 2), between(0, 2), between(0, 3)}](Canvas& c) { c.permute(order); };

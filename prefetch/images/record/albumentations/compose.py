@@ -23,8 +23,11 @@ import torch
 from ...._stock_code import is_stock
 from ....monitor.stats import CPU, HELD, BatchStats
 from ..._private import albumentations_method
-from ...model.recorded import Unsupported
+from ...explain.notes import PAUSED
+from ...model import ledger
+from ...model.recorded import PIL, Unsupported
 from ...model.unhooked import Unhooked
+from ...run import costs
 from ...run.large_images import sends_too_much
 from ..recorder import Recorder
 from ..tensor.lazy_tensors import lazy_tensor_for
@@ -65,6 +68,8 @@ def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *
 def _why_not_recorded(recorder: Recorder, version: str, transform: Any, leaves: list[Any]) -> tuple[str, str]:
     if recorder.settings.why_off or recorder.settings.exact:
         return CPU, recorder.settings.why_off or "without a GPU, OpenCV is the quickest way to run albumentations"
+    if recorder.batch.is_paused:
+        return CPU, PAUSED
     if version != _VERSION:
         return HELD, f"albumentations is at {version}, and only {_VERSION} can move; install that"
     if not _is_container(transform):
@@ -121,6 +126,7 @@ class _Run:
         for key in [key for key in keys if key in self._targets]:
             target = self._targets.pop(key)
             data[key] = target.computed()
+            ledger.spend(target.work)
             for step, name in zip(target.steps, target.names):
                 if not step.is_mask:
                     self._stats.place(name, where, reason)
@@ -181,7 +187,9 @@ class _Run:
             if not drawn.is_mask:
                 self._stats.place(name, HELD, reason)
             return None
-        target = self._targets[key] = Target(target.array, recorded, (*target.steps, drawn))
+        work = costs.in_library(target.recorded, recorded)
+        ledger.save(work - costs.RECORDING_A_CALL[PIL])
+        target = self._targets[key] = Target(target.array, recorded, (*target.steps, drawn), target.work + work)
         if not sends_too_much(recorded):
             return target.placeholder()
         self._compute(data, [key], "a photo of over a megapixel is shrunk before it is sent", CPU)

@@ -30,6 +30,7 @@ class Target:
     array: np.ndarray
     recorded: RecordedImage
     steps: tuple[Drawn, ...] = ()
+    work: float = 0  # Theirs, for the ledger.
 
     @staticmethod
     def of(array: Any, *, is_mask: bool) -> Target | None:

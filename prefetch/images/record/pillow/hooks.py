@@ -9,6 +9,7 @@ WATCHING = [Hook("PIL.Image", "open", files.open_image), Hook("PIL.ImageFile", "
 
 RECORDING = [
     Hook("PIL.Image", "Image.load", methods.load),
+    Hook("PIL.Image", "Image.tobytes", methods.to_bytes),
     Hook("PIL.Image", "Image.copy", methods.copy_image),
     Hook("PIL.Image", "Image.convert", methods.convert_image),
     Hook("PIL.Image", "Image.crop", methods.crop),

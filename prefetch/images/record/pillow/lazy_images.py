@@ -7,9 +7,10 @@ real image never reaches. So any code, in any thread and at any later time, gets
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -18,8 +19,10 @@ from ...explain.notes import Names
 from ...model.recorded import PIL, RecordedImage
 from ...model.source import ImageSource
 from ...model.unhooked import Unhooked
-from ...run.native import stock_result
-from ..recorder import Recording, active
+from ...run.stock import stock_pixels, stock_result
+from ...sources.memory import InMemory
+from ..living import Lighter, Recording
+from ..recorder import active
 
 _RECORDING = "_prefetch_image"
 _READ_INFO = "_prefetch_read_info"
@@ -32,10 +35,10 @@ class ImageRecording(Recording):
         self.recorded, self.names = recorded, names
 
     def images(self) -> list[RecordedImage]:
-        return [self.recorded]
+        return [self.recorded] if self.pixels is None else []
 
-    def hold(self, images: Iterator[RecordedImage]) -> None:
-        self.recorded = next(images)
+    def hold(self, lighter: Lighter) -> None:
+        self.recorded = lighter(self.recorded) or RecordedImage.of(InMemory(stock_pixels(self.recorded)), PIL)
 
     def make(self) -> Image.Image:
         return stock_result(self.recorded)
@@ -64,10 +67,14 @@ class _Fallback:
         raise AttributeError(self._name)
 
 
-def _on_pixels_read(image: Image.Image) -> None:
-    recording, recorder = image.__dict__.get(_RECORDING), active.value
+def _note_pixels_read(recording: ImageRecording | None) -> None:
+    recorder = active.value
     if recording is not None and recorder is not None and recorder.records and recording.recorded.calls:
         recorder.notes.pixels_read(recording.names, "a Pillow function", of_tensor=False)
+
+
+def _on_pixels_read(image: Image.Image) -> None:
+    _note_pixels_read(image.__dict__.get(_RECORDING))
     make_real(image)
 
 
@@ -79,6 +86,17 @@ def make_real(image: Image.Image) -> None:
         fields.setdefault(PILLOW_PIXELS, recording.computed())
         _read_info(image)
     fields.pop(_RECORDING, None)
+
+
+def as_bytes(recording: ImageRecording) -> bytes:
+    """What tobytes() gives, without a detour through Pillow's memory. The image goes on from those very bytes."""
+    _note_pixels_read(recording)
+    with Unhooked():
+        pixels = stock_pixels(recording.recorded)
+    data = pixels.tobytes()
+    recording.recorded = RecordedImage.of(InMemory(np.frombuffer(data, np.uint8).reshape(pixels.shape)), PIL)
+    recording.names = ()
+    return data
 
 
 def _read_info(image: Image.Image) -> None:
@@ -96,8 +114,15 @@ def _attach(image: Image.Image, recording: ImageRecording) -> Image.Image:
         setattr(Image.Image, PILLOW_PIXELS, _Fallback(PILLOW_PIXELS, _on_pixels_read))
     image.__dict__[_RECORDING] = recording
     if active.value is not None:
-        active.value.watch(recording, recording.recorded)
+        active.value.living.add(recording, [recording.recorded])
     return image
+
+
+def first_recording(source: ImageSource, names: Names = ()) -> ImageRecording:
+    """Of all of a new source."""
+    if active.value is not None:
+        active.value.living.before_source(source)
+    return ImageRecording(RecordedImage.of(source, PIL), names)
 
 
 def lazy_image_for(recording: ImageRecording, like: Image.Image | None) -> Image.Image:
@@ -117,14 +142,14 @@ def lazy_image_for(recording: ImageRecording, like: Image.Image | None) -> Image
 def lazy_image(source: ImageSource) -> Image.Image:
     """An image of these pixels. Its metadata is read only if anyone asks."""
     image = image_without_pixels("RGB" if source.channels == 3 else "L", (source.width, source.height))
-    image.__dict__[_READ_INFO] = source.info
-    return _attach(image, ImageRecording(RecordedImage.of(source, PIL)))
+    image.__dict__[_READ_INFO] = source.info_reader()
+    return _attach(image, first_recording(source))
 
 
 def load_lazily(file: Image.Image, source: ImageSource) -> None:
     """In place of load(), for an opened file that holds these pixels."""
     end_loading(file, (source.width, source.height))
-    _attach(file, ImageRecording(RecordedImage.of(source, PIL)))
+    _attach(file, first_recording(source))
 
 
 def image_recording(image: Any) -> ImageRecording | None:

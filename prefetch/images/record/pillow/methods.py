@@ -12,13 +12,24 @@ from PIL import Image, ImageFile
 from ...._patching import Handler, Original
 from ...._stock_code import is_stock
 from ..._private import can_defer_pillow
-from ...model.recorded import PIL, Call, Lowering, RecordedImage, Unsupported
-from ...model.unhooked import Unhooked, unhooked
+from ...model.recorded import Call, Lowering, RecordedImage, Unsupported
+from ...model.unhooked import unhooked
 from ...ops import box_blur, colour, convert, geometry, warp
 from ...run.large_images import is_oversized
 from ...sources.memory import InMemory, snapshot
 from ..recorder import Recorder, frozen, replaced_for
-from .lazy_images import ImageRecording, PixelAccess, image_recording, lazy_image_for, make_real, may_be_transparent
+from .lazy_images import (
+    ImageRecording,
+    PixelAccess,
+    as_bytes,
+    first_recording,
+    image_recording,
+    lazy_image_for,
+    make_real,
+    may_be_transparent,
+)
+
+_LARGEST_PATCH = 1 / 4  # Of a real image. A warp to a smaller size is quicker than a copy of all of it.
 
 
 def live_image_recording(recorder: Recorder, image: Any) -> ImageRecording | None:
@@ -50,8 +61,8 @@ def start_image(recorder: Recorder, image: Any) -> ImageRecording | None:
         return recording
     if not recorder.is_worth_starting(image.width * image.height):
         return None
-    with Unhooked():
-        return ImageRecording(RecordedImage.of(snapshot(image), PIL), recorder.notes.take_unplaced())
+    source = unhooked(snapshot, image)
+    return first_recording(source, recorder.notes.take_unplaced())
 
 
 @functools.lru_cache(256)
@@ -102,7 +113,7 @@ def _starting_after(recorder: Recorder, original: Original, image: Any, /, *args
     ):
         return result
     names = recorder.notes.named(recorder.notes.take_unplaced(), original.__name__)
-    return lazy_image_for(ImageRecording(RecordedImage.of(InMemory(result), PIL), names), result)
+    return lazy_image_for(first_recording(InMemory(result), names), result)
 
 
 _record_crop, _record_resize = recording_by(geometry.pillow_crop), recording_by(geometry.pillow_resize)
@@ -131,6 +142,10 @@ def transform(recorder: Recorder, original: Original, image: Any, /, *args: Any,
     """Unlike the other methods, Pillow's copies the metadata before it loads a file, which may add to them."""
     if getattr(image, "fp", None) is not None and image.format != "JPEG":
         return original(image, *args, **kwargs)
+    size = args[0] if args else kwargs.get("size")
+    is_patch = isinstance(size, (tuple, list)) and _LARGEST_PATCH * image.width * image.height > math.prod(size)
+    if is_patch and recorder.records and live_image_recording(recorder, image) is None:
+        return _starting_after(recorder, original, image, *args, **kwargs)
     return _record_transform(recorder, original, image, *args, **kwargs)
 
 
@@ -155,13 +170,10 @@ def point(recorder: Recorder, original: Original, image: Any, /, lut: Any, mode:
 
 def _for_a_copy(recorder: Recorder, original: Original, image: Any) -> ImageRecording | None:
     """Outside a Compose, a real image that is copied or converted is seldom on its way to a tensor."""
-    if replaced_for(original):
+    is_started = recorder.notes.step is not None and recorder.records
+    if not (is_started or image_recording(image) or getattr(image, "tile", None)) or replaced_for(original):
         return None
-    return (
-        start_image(recorder, image)
-        if recorder.notes.step is not None and recorder.records
-        else live_image_recording(recorder, image)
-    )
+    return start_image(recorder, image) if is_started else live_image_recording(recorder, image)
 
 
 def copy_image(recorder: Recorder, original: Original, image: Any) -> Any:
@@ -192,6 +204,12 @@ def convert_image(recorder: Recorder, original: Original, image: Any, /, *args: 
         # Making RGB of a grey file is part of opening it, and has no name in plan().
         recorded, names = result.recorded, result.names if mode == "L" or recorded.calls else names
     return lazy_image_for(ImageRecording(recorded, names), image)
+
+
+def to_bytes(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """np.array(image) comes here."""
+    recording = None if args or kwargs or replaced_for(original) else live_image_recording(recorder, image)
+    return original(image, *args, **kwargs) if recording is None else as_bytes(recording)
 
 
 def load(recorder: Recorder, original: Original, image: Any) -> Any:

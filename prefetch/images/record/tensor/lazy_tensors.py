@@ -15,7 +15,7 @@ from torchvision import tv_tensors
 
 from .... import _torch_private as private
 from ...explain.notes import Names
-from ...model.recorded import Call, RecordedImage, RecordedTensor
+from ...model.recorded import Call, RecordedImage, RecordedTensor, WholeBatch
 from ..pillow.lazy_images import ImageRecording, image_recording
 from ..recorder import Recorder, active
 from .recordings import TensorRecording
@@ -203,9 +203,8 @@ def lazy_tensor(recorded: RecordedTensor, names: Names | None = None) -> LazyTen
     tensor = private.tensor_without_data(_CLASSES[recorded.kind], recorded.shape, dtype=recorded.dtype, device=_CPU)
     private.refuse_data_pointer(tensor)  # C++ code that we cannot catch then raises, and does not crash.
     tensor.__dict__[_RECORDING] = recording
-    first = recorded.rows[0]
-    if active.value is not None and isinstance(first, RecordedImage):
-        active.value.watch(recording, first)
+    if active.value is not None and not isinstance(recorded.rows, WholeBatch):
+        active.value.living.add(recording, recorded.images)
     return tensor
 
 

@@ -12,6 +12,9 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,10 +32,9 @@ from ..recorder import Recorder, Rule
 from .calls import is_plain, start_tensor
 from .lazy_tensors import LazyTensor, lazy_tensor, live_tensor_recording, tensor_recording
 from .masks import start_mask
-from .recordings import TensorRecording
+from .recordings import Aliases, TensorRecording
 from .rules import Arguments, Named
 
-_ONE_PIXEL = InMemory(np.zeros((1, 1, 1), np.uint8))
 _FILLS: dict[Original, int | None] = {
     Tensor.new: 0,
     Tensor.new_empty: 0,
@@ -40,6 +42,35 @@ _FILLS: dict[Original, int | None] = {
     Tensor.new_ones: 1,
     Tensor.new_full: None,
 }
+
+
+class _Blank(InMemory):
+    def __init__(self) -> None:
+        super().__init__(np.zeros((1, 1, 1), np.uint8))
+
+
+class _Pasted(Sequence[Row]):
+    """Rows of which some have been replaced. One more takes no copy of the others, and leaves this value as it is."""
+
+    def __init__(self, rows: Sequence[Row], pasted: dict[int, tuple[int, Row]]) -> None:
+        self._rows, self._pasted, self._count = rows, pasted, len(pasted)  # Later values add to the same dict.
+
+    @staticmethod
+    def of(rows: Sequence[Row], place: int, row: Row) -> _Pasted:
+        if type(rows) is not _Pasted or rows._count < len(rows._pasted) or place in rows._pasted:
+            return _Pasted(list(rows), {place: (0, row)})
+        rows._pasted[place] = rows._count, row
+        return _Pasted(rows._rows, rows._pasted)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(len(self))[index]
+        if isinstance(places, range):
+            return [self[place] for place in places]
+        turn, row = self._pasted.get(places, (self._count, None))
+        return row if turn < self._count else self._rows[places]
 
 
 def _filled(_: Tensor, size: tuple[int, ...], value: float, dtype: torch.dtype) -> Tensor:
@@ -61,12 +92,12 @@ def _blanks(shape: tuple[int, ...], channels: int, value: Any, dtype: torch.dtyp
     height, width = shape[-2:]
     view = View(Axis.whole(1).pad(0, height - 1), Axis.whole(1).pad(0, width - 1), padding=EDGE)
     call = Call(_filled, ((channels, height, width), value, dtype), {})
-    blank = RecordedImage(_ONE_PIXEL, TENSOR, TENSOR, channels, (view,), levels, calls=(call,))
+    blank = RecordedImage(_Blank(), TENSOR, TENSOR, channels, (view,), levels, calls=(call,))
     return RecordedTensor(shape, dtype, [blank] * shape[0])
 
 
 def _is_blank(row: Row) -> bool:
-    return isinstance(row, RecordedImage) and row.source is _ONE_PIXEL and len(row.calls) == 1
+    return isinstance(row, RecordedImage) and type(row.source) is _Blank and len(row.calls) == 1
 
 
 def _all_rows(recording: TensorRecording) -> int:
@@ -138,7 +169,25 @@ def _spot(recording: TensorRecording, root: RecordedTensor) -> _Spot | None:
     return _Spot(image, top, left)
 
 
-def _seen_from(recorder: Recorder, member: TensorRecording, spot: _Spot, rows: list[RecordedImage]) -> RecordedTensor:
+class _Layout:
+    """The views of one tensor, by the image that they show. Under None are those of all images."""
+
+    def __init__(self) -> None:
+        self._views: dict[int | None, list[tuple[weakref.ref[TensorRecording], _Spot | None]]] = defaultdict(list)
+        self._count = 0
+
+    def showing(self, image: int, aliases: Aliases) -> list[tuple[TensorRecording, _Spot | None]]:
+        for reference in aliases.members[self._count :]:
+            if (member := reference()) is not None:
+                spot = _spot(member, aliases.recorded)
+                self._views[None if spot is None else spot.image].append((reference, spot))
+        self._count = len(aliases.members)
+        self._views[None] = [view for view in self._views[None] if view[0]() is not None]
+        views = (*self._views[None], *self._views[image])
+        return [(member, spot) for reference, spot in views if (member := reference()) is not None]
+
+
+def _seen_from(recorder: Recorder, member: TensorRecording, spot: _Spot, rows: Sequence[Any]) -> RecordedTensor:
     rows, (height, width) = rows if spot.image is None else [rows[spot.image]], member.recorded.shape[-2:]
     if (height, width) != (rows[0].height, rows[0].width):
         box = (spot.top, spot.left, height, width)
@@ -162,11 +211,15 @@ def _paste(recorder: Recorder, place: Any, source: Any) -> bool:
     image = _single(recorder, source) if isinstance(source, LazyTensor) else _copy_of(recorder, source)
     if image is None or image.aliases is target.aliases:
         return False
-    root, members = target.aliases.root, target.sharers()
+    aliases, root = target.aliases, target.aliases.recorded
     if root.mixes or len(root.rows) != root.shape[0] or len(root.shape) < 3:
         return False
-    spots, spot = [_spot(member, root) for member in members], _spot(target, root)
-    if spot is None or spot.image is None or None in spots or not _is_blank(root.rows[spot.image]):
+    spot = _spot(target, root)
+    if spot is None or spot.image is None or not _is_blank(root.rows[spot.image]):
+        return False
+    aliases.layout = aliases.layout or _Layout()
+    members = aliases.layout.showing(spot.image, aliases)
+    if any(seen is None for _, seen in members):
         return False
     (row,), blank = image.images(), cast(RecordedImage, root.rows[spot.image])
     if (image.recorded.shape, image.recorded.dtype, row.channels) != (place.shape, root.dtype, blank.channels):
@@ -174,21 +227,15 @@ def _paste(recorder: Recorder, place: Any, source: Any) -> bool:
     right, bottom = blank.width - spot.left - row.width, blank.height - spot.top - row.height
     value = blank.levels.table[0, 0, 0].item()
     call = Call(torch.nn.functional.pad, ((spot.left, right, spot.top, bottom),), {"value": value})
-    rows = list(root.rows)
     try:
-        rows[spot.image] = recorder.lowered(
+        padded = recorder.lowered(
             row, lambda row, *_, **__: geometry.pad_with_value(row, spot.left, spot.top, right, bottom, value), call
         )
-        changed = [
-            (member, _seen_from(recorder, member, seen, cast(list[RecordedImage], rows)))
-            for member, seen in zip(members, spots)
-            if seen is not None and seen.image in (None, spot.image)
-        ]
+        rows = _Pasted.of(root.rows, spot.image, padded)
+        changed = [(member, _seen_from(recorder, member, seen, rows)) for member, seen in members]
     except Unsupported:
         return False
-    aliases = target.aliases._replace(root=root._replace(rows=rows))
-    for member in members:
-        member.aliases = aliases
+    aliases.recorded = root._replace(rows=rows)
     for member, recorded in changed:
         member.recorded, member.names = recorded, tuple(dict.fromkeys((*member.names, *image.names)))
     return True
@@ -203,7 +250,9 @@ def _assign(recorder: Recorder, function: Original, args: Arguments, kwargs: Nam
     parts = index if type(index) is tuple else (index,)
     is_view = all(type(part) in (int, slice) or part is Ellipsis for part in parts)
     recording = tensor_recording(tensor)
-    if recording is None or not is_view or not is_plain(recording) or not any(map(_is_blank, recording.images())):
+    if recording is None or not is_view or not is_plain(recording):
+        return None
+    if type(recording.recorded.rows) is not _Pasted and not any(map(_is_blank, recording.recorded.rows)):
         return None
     return _paste(recorder, tensor[index], source) or None
 

@@ -7,31 +7,54 @@ share what the stock tensors would.
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from ...explain.notes import Names
-from ...model.recorded import Call, RecordedImage, RecordedTensor, Row
+from ...model.mixes import mix
+from ...model.recorded import Call, RecordedImage, RecordedTensor
 from ...model.unhooked import Unhooked
-from ...run.native import stock_result
-from ..recorder import Recording
+from ...run.stock import stock_result
+from ..living import Lighter, Recording
+from ..recorder import active
 
 _publishing = threading.Lock()
 
 
-class _Aliases(NamedTuple):
-    root: RecordedTensor
-    members: list[weakref.ref[TensorRecording]]
+class Aliases(Recording):
+    """Its recorded tensor is the one from which their paths start."""
+
+    def __init__(self, first: TensorRecording) -> None:
+        self.recorded: RecordedTensor = first.recorded
+        self.members = [weakref.ref(first)]
+        self.layout: Any = None  # What padded_batches.py has learnt of the members.
+
+    def living(self) -> Iterator[TensorRecording]:
+        return (member for reference in self.members if (member := reference()) is not None)
+
+    def are_several(self) -> bool:
+        return len(list(itertools.islice(self.living(), 2))) > 1
+
+    def images(self) -> list[RecordedImage]:
+        return self.recorded.images if self.are_several() else []
+
+    def hold(self, lighter: Lighter) -> None:
+        if (recorded := _lighter(self.recorded, lighter)) is not None:
+            self.recorded = recorded
+        elif (member := next(self.living(), None)) is not None:
+            member.real_value()
 
 
 class TensorRecording(Recording):
     value: torch.Tensor | None = None
     shares_value = False  # Whether another lazy tensor has the very same value, as contiguous() may return its input.
-    aliases: _Aliases | None = None
+    aliases: Aliases | None = None
     path: tuple[Call, ...] = ()  # From its aliases' root to this one.
 
     def __init__(self, recorded: RecordedTensor, names: Names) -> None:
@@ -41,56 +64,72 @@ class TensorRecording(Recording):
     def images(self) -> list[RecordedImage]:
         return self.recorded.images
 
-    def hold(self, images: Iterator[RecordedImage]) -> None:
+    def hold(self, lighter: Lighter) -> None:
+        if self.value is not None:  # With one of its aliases, just now.
+            return
         self.stop_sharing()
-        rows: list[Row] = [next(images) if isinstance(row, RecordedImage) else row for row in self.recorded.rows]
-        self.recorded = self.recorded._replace(rows=rows)
+        if (recorded := _lighter(self.recorded, lighter)) is None:
+            self.real_value()
+        else:
+            self.recorded = recorded
 
     def sharers(self) -> list[TensorRecording]:
         """Its living aliases, itself included."""
-        if self.aliases is None:
-            return [self]
-        return [member for reference in self.aliases.members if (member := reference()) is not None]
+        aliases = self.aliases
+        return [self] if aliases is None else list(aliases.living())
 
     def stop_sharing(self) -> bool:
         """Succeeds if nothing else shares its memory."""
-        if len(self.sharers()) == 1:
+        if self.aliases is not None and not self.aliases.are_several():
             self.aliases, self.path = None, ()
         return self.aliases is None
 
     def join(self, parent: TensorRecording, call: Call) -> None:
         if parent.aliases is None:
-            parent.aliases = _Aliases(parent.recorded, [weakref.ref(parent)])
+            parent.aliases = Aliases(parent)
+            if active.value is not None:
+                active.value.living.add(parent.aliases, ())
         self.aliases, self.path = parent.aliases, (*parent.path, call)
         self.is_inference = parent.is_inference
         self.aliases.members.append(weakref.ref(self))
 
     def real_value(self) -> torch.Tensor:
-        if self.value is None:
-            members, aliases = self.sharers(), self.aliases
+        with _publishing:
+            recorded, aliases, members = self.recorded, self.aliases, self.sharers() if self.value is None else []
+        if members:
             # In the modes in which the stock tensor would have been made, and not in those of whoever reads it.
             with Unhooked(), torch.inference_mode(self.is_inference), torch.autocast("cpu", enabled=False):
                 is_alone = aliases is None or len(members) == 1
-                values = [_computed(self.recorded)] if is_alone else _values_of(aliases.root, members)  # type: ignore[union-attr]
+                values = [_computed(recorded)] if is_alone else _values_of(aliases.recorded, members)  # type: ignore[union-attr]
+            counts = Counter(map(id, values))
             with _publishing:  # If two threads race, both go on with the first one's values.
                 if self.value is None:
                     for member, value in zip(members, values):
-                        member.shares_value = sum(other is value for other in values) > 1
-                        member.value = value
+                        member.shares_value, member.value = counts[id(value)] > 1, value
+                        member.recorded, member.aliases = member.recorded._replace(rows=()), None  # Frees the sources.
         return self.value  # type: ignore[return-value]
+
+
+def _lighter(recorded: RecordedTensor, lighter: Lighter) -> RecordedTensor | None:
+    rows: list[Any] = [lighter(row) if isinstance(row, RecordedImage) else row for row in recorded.rows]
+    return None if any(row is None for row in rows) else recorded._replace(rows=rows)
 
 
 def _computed(recorded: RecordedTensor) -> torch.Tensor:
     """Unlike replay(), it leaves a lone image with the strides that its calls give it."""
+    is_stacked = len(recorded.rows) > 1 or bool(recorded.mixes)
+    rows = [
+        stock_result(row, is_only_read=is_stacked) if isinstance(row, RecordedImage) else row.clone()
+        for row in recorded.rows
+    ]
+    tensor = torch.stack(rows) if is_stacked else rows[0]
     if recorded.mixes:
-        tensor = recorded.replay()
-    else:
-        rows = [stock_result(row) if isinstance(row, RecordedImage) else row.clone() for row in recorded.rows]
-        tensor = rows[0] if len(rows) == 1 else torch.stack(rows)
-        if tensor.shape != recorded.shape:
-            tensor = tensor.reshape(recorded.shape)
-        if recorded.channels_last:
-            tensor = tensor.contiguous(memory_format=torch.channels_last)
+        tensor = tensor.as_subclass(torch.Tensor).contiguous()
+    if tensor.shape != recorded.shape:
+        tensor = tensor.reshape(recorded.shape)
+    if recorded.channels_last:
+        tensor = tensor.contiguous(memory_format=torch.channels_last)
+    mix(tensor, recorded.mixes)
     return tensor if type(tensor) is recorded.kind else tensor.as_subclass(recorded.kind)
 
 

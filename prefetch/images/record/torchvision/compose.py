@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from PIL import Image
 
 from ...._patching import Original
 from ....monitor.stats import CPU, DEVICE
-from ...explain.notes import NO_GAIN, is_torchvisions, name_of
-from ...model.unhooked import Unhooked
+from ...explain.notes import NO_GAIN, PAUSED, is_torchvisions, name_of
+from ..living import Recording
 from ..pillow.lazy_images import image_recording
 from ..pillow.methods import can_start_image
-from ..recorder import Recorder, Recording
+from ..recorder import Recorder, active
 from ..tensor.calls import can_start_tensor
 from ..tensor.lazy_tensors import tensor_recording
 from . import usual_recipe
+
+_MOST_SEARCHED = 32  # Parts of one sample.
 
 
 def of_version_1(recorder: Recorder, original: Original, compose: Any, /, img: Any) -> Any:
@@ -36,18 +38,30 @@ def alone(recorder: Recorder, original: Original, transform: Any, /, *inputs: An
     return original(transform, *inputs, **named)
 
 
+def _timed(recorder: Recorder, steps: Any, inputs: tuple[Any, ...]) -> Any:
+    """Only the time is wanted, so nothing within need come to us."""
+    stats, is_many, result, started = recorder.stats, len(inputs) > 1, inputs[0], time.perf_counter()
+    for step in () if stats.transforms else steps:
+        stats.place(name_of(step), CPU, recorder.settings.why_off or PAUSED)
+    active.value = None
+    try:
+        for step in steps:
+            result = step(*inputs)
+            inputs = result if is_many else (result,)
+        return result
+    finally:
+        active.value = recorder
+        stats.transform += time.perf_counter() - started
+
+
 def _run(recorder: Recorder, compose: Any, inputs: tuple[Any, ...]) -> Any:
+    if recorder.batch.is_paused:
+        return _timed(recorder, compose.transforms, inputs)
     stats, notes, is_many, result = recorder.stats, recorder.notes, len(inputs) > 1, inputs[0]
     started, itemised = time.perf_counter(), stats.itemised()
     outer = notes.enter_compose()
     try:
         steps = compose.transforms
-        if recorder.batch.is_paused:
-            with Unhooked():  # Only the time is wanted, so nothing within need come to us.
-                for step in steps:
-                    result = step(*inputs)
-                    inputs = result if is_many else (result,)
-            return result
         if recorder.records and not is_many:
             result, done = usual_recipe.start(recorder, steps, result, lambda step, x: _step(recorder, step, (x,)))
             steps, inputs = steps[done:] if done else steps, (result,)
@@ -79,9 +93,7 @@ def _step(recorder: Recorder, step: Any, inputs: tuple[Any, ...]) -> Any:
     notes = recorder.notes
     name, composes, cause = notes.enter_step(step), notes.composes, notes.cause
     result = step(*inputs)
-    recordings = (
-        [recording] if (recording := _recording_of(result)) else list(filter(None, map(_recording_of, _leaves(result))))
-    )
+    recordings = list(filter(None, map(_recording_of, _images(result))))
     # A preset class that only passes the image to a Compose of its own does no work itself.
     if composes == notes.composes or is_torchvisions(step):
         for recording in recordings:
@@ -96,16 +108,21 @@ def _recording_of(value: Any) -> Recording | None:
     return tensor_recording(value) if isinstance(value, torch.Tensor) else image_recording(value)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield value
+def _images(value: Any) -> list[Any]:
+    """The tensors and PIL images near the top of a sample, whose annotations may be thousands of numbers."""
+    if isinstance(value, (torch.Tensor, Image.Image)):
+        return [value]
+    values, images = [value], []
+    for part in values:  # It grows.
+        if isinstance(part, (torch.Tensor, Image.Image)):
+            images.append(part)
+        elif isinstance(part, (tuple, list, dict)):
+            values += itertools.islice(part.values() if isinstance(part, dict) else part, _MOST_SEARCHED - len(values))
+    return images
 
 
 def _first_image(values: Any) -> Any:
-    return next((leaf for leaf in _leaves(values) if isinstance(leaf, (torch.Tensor, Image.Image))), None)
+    return next(iter(_images(values)), None)
 
 
 def _place_on_cpu(recorder: Recorder, step: Any, inputs: tuple[Any, ...], result: Any, *, has_cause: bool) -> None:

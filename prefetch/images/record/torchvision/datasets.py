@@ -59,6 +59,11 @@ def is_known(dataset: Any) -> bool:
     return all(_is_folder(leaf) or _array_of(leaf) is not None for leaf in _leaves_of(dataset))
 
 
+def has_arrays(dataset: Any) -> bool:
+    """Whether its images are decoded already."""
+    return all(_array_of(leaf) is not None for leaf in _leaves_of(dataset))
+
+
 def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> str:
     """Why cache= would keep nothing of this dataset, or "". `decoders` is from the stats of its batches, if any ran."""
     if decoders is None or decoders or is_known(dataset):
@@ -72,9 +77,9 @@ def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> 
 class KnownDataset:
     """Nothing about the dataset is remembered, so an edit to it shows as soon as it would unwrapped."""
 
-    def __init__(self, dataset: Any, cache: CacheReader) -> None:
+    def __init__(self, dataset: Any, cache: CacheReader | None) -> None:
         self._dataset = dataset
-        self._cache = cache
+        self._cache, self._max_side = cache, None if cache is None else cache.max_side
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -85,7 +90,7 @@ class KnownDataset:
         if array is None or not isinstance(index, (int, np.integer)):
             return dataset[index]
         with Unhooked():
-            pixels = shrunk_array(array[index].copy(), self._cache.max_side, is_photo=True)
+            pixels = shrunk_array(array[index].copy(), self._max_side, is_photo=True)
         target = int(dataset.targets[index]) if isinstance(dataset, datasets.MNIST) else dataset.targets[index]
         image: Any = lazy_image(Decoded(pixels))
         if dataset.transform is not None:
@@ -109,7 +114,7 @@ class KnownDataset:
         return found if found is not None and dataset.target_transform is None else None
 
     def _files(self, dataset: datasets.DatasetFolder, rows: np.ndarray) -> tuple[SourceBatch, Any] | None:
-        if rows.max() >= len(dataset.samples):
+        if self._cache is None or rows.max() >= len(dataset.samples):
             return None
         if not opens_as_usual(dataset.loader):
             return None
@@ -120,7 +125,7 @@ class KnownDataset:
         return images, default_collate(labels)  # type: ignore[arg-type]
 
     def _arrays(self, dataset: Any, rows: np.ndarray) -> tuple[SourceBatch, Any] | None:
-        array, max_side = _array_of(dataset), self._cache.max_side
+        array, max_side = _array_of(dataset), self._max_side
         if array is None or rows.max() >= min(len(array), len(dataset.targets)):
             return None
         _, height, width, _ = array.shape

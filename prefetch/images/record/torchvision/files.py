@@ -14,14 +14,14 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.transforms import functional as v1
 
 from ...._patching import Original
-from ...model.recorded import PIL, Call, RecordedImage, Unsupported
+from ...model.recorded import Call, Unsupported
 from ...model.shortcut import Shortcut
 from ...model.source import ImageSource
 from ...ops import convert
 from ...sources.cache.images import Decoded
-from ...sources.jpeg import has_window_decoder
+from ...sources.jpeg import has_window_decoder, sample_jpeg
 from ...sources.opened import opens_as_usual
-from ..pillow.lazy_images import lazy_image
+from ..pillow.lazy_images import first_recording, lazy_image
 from ..recorder import Recorder
 from ..tensor.lazy_tensors import lazy_tensor_for
 
@@ -41,10 +41,9 @@ def pil_loader(recorder: Recorder, original: Original, /, path: Any) -> Image.Im
 
 def _decoding_fault(decode: Callable[[torch.Tensor, int], torch.Tensor]) -> str:
     """It may have been built with another JPEG library."""
-    file = io.BytesIO()
-    Image.frombytes("RGB", (24, 24), bytes(n * n % 251 for n in range(24 * 24 * 3))).save(file, "JPEG")
-    theirs = decode(torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8), _RGB)
-    agrees = theirs.permute(1, 2, 0).numpy().tobytes() == JpegImageFile(io.BytesIO(file.getvalue())).tobytes()
+    data = sample_jpeg()
+    theirs = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8), _RGB)
+    agrees = theirs.permute(1, 2, 0).numpy().tobytes() == JpegImageFile(io.BytesIO(data)).tobytes()
     return "" if agrees else "the JPEG decoder behind decode_image gives other pixels than Pillow's"
 
 
@@ -70,7 +69,7 @@ def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any
         if source is not None and is_lazy:
             call = Call(v1.pil_to_tensor, (), {})
             with contextlib.suppress(Unsupported):
-                return lazy_tensor_for(recorder.lowered(RecordedImage.of(source, PIL), convert.pil_to_tensor, call))
+                return lazy_tensor_for(recorder.lowered(first_recording(source).recorded, convert.pil_to_tensor, call))
         if isinstance(source, Decoded):
             return torch.from_numpy(source.read(source.whole).copy()).permute(2, 0, 1)
     started = time.perf_counter()

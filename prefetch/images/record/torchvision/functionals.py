@@ -14,11 +14,11 @@ from PIL import Image
 from torchvision import tv_tensors
 
 from ...._patching import Handler, Original
-from ...model.recorded import PIL, Call, RecordedImage, RecordedTensor, Unsupported
+from ...model.recorded import Call, RecordedTensor, Unsupported
 from ...model.unhooked import unhooked
 from ...ops import convert
 from ...sources.memory import InMemory
-from ..pillow.lazy_images import ImageRecording, lazy_image_for, may_be_transparent
+from ..pillow.lazy_images import ImageRecording, first_recording, lazy_image_for, may_be_transparent
 from ..pillow.methods import extended, recording_by, start_image
 from ..recorder import Recorder, active, frozen, replaced_for, require_stock
 from ..tensor.calls import for_real, has_channels, is_plain, mapped, start_tensor
@@ -68,13 +68,16 @@ def _on_tensor(
         tensor, is_real = real(tensor), True
         if not (in_place or name in _VIEWS) and recorder.is_worth_starting(of_tensor=True):
             recording = (start_mask if is_mask else start_tensor)(recorder, tensor)
+            for image in () if recording is None else recording.images():
+                recorder.living.before_source(image.source)
     if recording is None:
         return for_real(original, tensor, args, kwargs)
     before = recording.recorded
     if name == "erase" and args[4:5] and args[4] is tensor:  # Version 1 found no rectangle.
         return tensor if in_place else tensor.clone()
     try:
-        require_stock(original)
+        if original is not functional:
+            require_stock(original)
         call = Call(functional, frozen(args), kwargs and frozen(kwargs))
         if is_mask:
             on_a_plane = call._replace(function=masks.on_a_plane(functional, original))
@@ -162,7 +165,7 @@ def _from_array(recorder: Recorder, array: Any) -> ImageRecording | None:
         return None
     if not recorder.is_worth_starting(array.shape[0] * array.shape[1]):
         return None
-    return ImageRecording(RecordedImage.of(InMemory(np.atleast_3d(array).copy()), PIL), recorder.notes.take_unplaced())
+    return first_recording(InMemory(np.atleast_3d(array).copy()), recorder.notes.take_unplaced())
 
 
 def to_tensor(recorder: Recorder, original: Original, image: Any) -> Any:

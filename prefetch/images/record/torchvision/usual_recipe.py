@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from PIL import Image
 
 from ...explain.notes import Names
-from ...model.recorded import PIL, Call, RecordedImage, RecordedTensor
+from ...model import ledger
+from ...model.recorded import PIL, Call, Calls, RecordedImage, RecordedTensor
 from ...model.shortcut import Shortcut
 from ...model.source import ImageSource
 from ...model.unhooked import Unhooked
 from ...model.view import COPY, View
-from ...run.large_images import is_oversized
 from ..pillow.lazy_images import ImageRecording, image_recording, lazy_image_for
 from ..pillow.methods import live_image_recording
 from ..recorder import Recorder
@@ -103,8 +103,10 @@ class Recipe:
         values, _, tensor, names = self._example
         source, steps = recorded.source, (view,)
         for at, value in enumerate(values):
-            calls = (*recorded.calls, value.calls[-1] if at else call)
+            calls = Calls((*recorded.calls, value.calls[-1] if at else call))
+            calls.work = cast(Calls, value.calls).work
             recorded = value.alike(source, steps, calls, recorded)
+        ledger.save(calls.work)
         if tensor is None:
             return lazy_image_for(ImageRecording(recorded, names), image)
         return lazy_tensor(tensor._replace(rows=[recorded]), names)
@@ -132,11 +134,8 @@ def _is_usual(recorded: RecordedImage) -> bool:
     """Whether it is a whole image that is cropped and resized with no special case."""
     source = recorded.source
     pixels = source.height * source.width
-    return (
-        recorded.steps == (View.whole(source.height, source.width),)
-        and pixels <= (Image.MAX_IMAGE_PIXELS or pixels)
-        and not (source.held and is_oversized(pixels, 0))
-    )
+    is_whole = recorded.steps == (View.whole(source.height, source.width),)
+    return is_whole and pixels <= (Image.MAX_IMAGE_PIXELS or pixels)
 
 
 def start(recorder: Recorder, transforms: Any, image: Any, run: Callable[[Any, Any], Any]) -> tuple[Any, int]:

@@ -10,6 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ....datasets.known import has_stock_collate
+from ...model import ledger
 from ...model.recorded import PIL, RecordedImage, RecordedTensor, WholeBatch
 from ...model.shortcut import Shortcut
 from ...model.source import SourceBatch
@@ -59,6 +60,7 @@ class WholeBatches:
             torch.set_rng_state(start)
             return None
         rows = WholeBatch(first, views, sources)
+        ledger.save(len(rows) * getattr(first.calls, "work", 0))
         return [lazy_tensor(RecordedTensor((len(rows), *first.shape), first.levels.dtype, rows)), targets]
 
     def _recorded(self, index: int) -> RecordedImage | None:

@@ -6,6 +6,7 @@ these can do without the cache, and relies on the device only within the batch t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,21 +30,28 @@ class Decoded(ImageSource):
         self.height, self.width, self.channels = pixels.shape
         self.orientation = orientation
         self._pixels = pixels
+        self.held = pixels.size
 
     def read(self, window: Window) -> np.ndarray:
         return window.of(self._pixels)
 
-    def info(self) -> dict[Any, Any]:
-        """Only the orientation, since the file need not be opened."""
-        if self.orientation == 1:
-            return {}
-        exif = Image.Exif()
-        exif[ExifTags.Base.Orientation] = self.orientation
-        return {"exif": exif.tobytes()}
+    def info_reader(self) -> Callable[[], dict[Any, Any]]:
+        return functools.partial(_info, self.orientation)
+
+
+def _info(orientation: int) -> dict[Any, Any]:
+    """Only the orientation, since the file need not be opened."""
+    if orientation == 1:
+        return {}
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return {"exif": exif.tobytes()}
 
 
 class Arriving(Decoded):
     """An image that travels whole, so that the device can keep it."""
+
+    is_for_the_device = True
 
     def __init__(self, pixels: np.ndarray, entry: Entry, batch: BatchStats) -> None:
         super().__init__(pixels, entry.orientation)
@@ -91,8 +99,11 @@ class CachedBatch:
         self.heights, self.widths, self._offsets = columns.height, columns.width, columns.offset
 
     def __iter__(self) -> Iterator[ImageSource]:
+        return map(Decoded, self.arrays())
+
+    def arrays(self) -> Iterator[np.ndarray]:
         """Only for a cache on the host."""
-        return map(Decoded, map(self._index.pixels, self._entries))
+        return map(self._index.pixels, self._entries)
 
     def place(self, views: View, payload: Payload) -> Placed:
         """From the host, it copies the part of each image that is resized, or all of it."""

@@ -12,6 +12,8 @@ from .scans import place_scan, promise_room
 
 
 class GpuJpeg(Jpeg):
+    is_for_the_device = True
+
     def can_place_large(self, window: Window, payload: Payload) -> bool:
         return promise_room(self.data, window, payload)
 
