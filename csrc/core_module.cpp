@@ -99,8 +99,10 @@ PYBIND11_MODULE(_core, module) {
       .def("published", &Ring::published)
       .def("wait", &Ring::wait, WithoutGil());
 
-  module.def("are_unchanged", [](const py::tuple& places, py::handle missing) {
-    return prefetch::are_unchanged(places.ptr(), missing.ptr());
+  module.def("are_unchanged", [](const py::tuple& places, const py::bytearray& versions, py::handle missing) {
+    if (versions.size() < 4 * places.size()) throw py::value_error("versions must have 8 bytes for each owner");
+    auto* numbers = reinterpret_cast<uint64_t*>(PyByteArray_AS_STRING(versions.ptr()));
+    return prefetch::are_unchanged(places.ptr(), numbers, missing.ptr());
   });
   module.def("is_plain_data", [](py::handle value) { return prefetch::is_plain_data(value.ptr()); });
   module.def("exit_with", &exit_with);

@@ -86,7 +86,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 class _Walk:
     def __init__(self, skipped: tuple[Skipped, ...]) -> None:
-        self.places: dict[tuple[int, Any], Any] = {}  # Each dict or class, by its id and a name in it.
+        self.places: dict[int, tuple[Any, set[Any]]] = {}  # Each dict or class, with names in it.
         self.replaced = ""
         self._followed: set[tuple[Any, type | None]] = set()
         for part in skipped:
@@ -103,7 +103,7 @@ class _Walk:
         value = owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
         is_code = callable(value) or type(value) is property
         if is_code or isinstance(value, ModuleType) or even_if_missing:
-            self.places[id(owner), name] = owner
+            self.places.setdefault(id(owner), (owner, set()))[1].add(name)
         # Another of Python's own functions, such as gzip.open, is no built-in either.
         is_no_built_in = type(value) is FunctionType and name in vars(builtins) and _home(value) not in _LIBRARIES
         if is_no_built_in or (is_code and is_foreign(value)):
@@ -148,15 +148,19 @@ class StockCode:
 
     def _walk(self) -> None:
         walk = _Walk(self._skipped)
-        self._methods = {name for (_, name), owner in walk.places.items() if not isinstance(owner, dict)}
-        places = [part for (_, name), owner in walk.places.items() for part in (owner, name, _stored(owner, name))]
-        self._found = tuple(places), walk.replaced  # At once, for other threads.
+        self._methods = {name for owner, names in walk.places.values() if not isinstance(owner, dict) for name in names}
+        places: list[Any] = []
+        for owner, names in walk.places.values():
+            places += owner, tuple(part for name in names for part in (name, _stored(owner, name)))
+        self._found = tuple(places), bytearray(4 * len(places)), walk.replaced  # At once, for other threads.
 
     def replaced(self) -> str:
-        """The name of a part that is not its library's own, or "". It takes about a microsecond."""
-        if not _are_unchanged(self._found[0], _MISSING):
-            self._walk()
-        return self._found[1]
+        """The name of a part that is not its library's own, or "". It takes a microsecond or a few."""
+        places, versions, replaced = self._found
+        if _are_unchanged(places, versions, _MISSING):
+            return replaced
+        self._walk()
+        return self._found[2]
 
     def is_changed_on(self, instance: Any) -> bool:
         """Whether this one object has a hook, or a method of its own, that would be skipped."""
@@ -174,8 +178,13 @@ def _stored(owner: Any, name: Any) -> Any:
     return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), _MISSING)
 
 
-def _are_unchanged_slowly(places: tuple[Any, ...], missing: object) -> bool:
-    return all(_stored(owner, name) is value for owner, name, value in zip(*[iter(places)] * 3))
+def _are_unchanged_slowly(places: tuple[Any, ...], versions: bytearray, missing: object) -> bool:
+    """csrc/objects.h says what these are."""
+    return all(
+        _stored(owner, name) is value
+        for owner, names in zip(places[::2], places[1::2])
+        for name, value in zip(names[::2], names[1::2])
+    )
 
 
 _are_unchanged = core().are_unchanged if core() else _are_unchanged_slowly

@@ -89,4 +89,4 @@ def end_loading(file: Any, size: tuple[int, int]) -> None:
     if file.format == "PNG":
         file._text, file.png = file.png.im_text, None
     file.fp, file.map, file.tile, file.readonly, file._size = None, None, [], 0, size
-    del file.__dict__[PILLOW_PIXELS]
+    file.__dict__.pop(PILLOW_PIXELS, None)

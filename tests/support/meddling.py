@@ -139,6 +139,7 @@ MEDDLING = {
     "a partial of Image.resize": lambda transform: mock.patch.object(Image.Image, "resize", _REDUCING),
     "the defaults of Image.resize": lambda transform: _defaults(Image.Image.resize, (None, None, 1.0)),
     "Image.transpose": wrapping(Image.Image, "transpose"),
+    "Image.tobytes": wrapping(Image.Image, "tobytes", lambda data: data[::-1]),
     "Image.point": wrapping(Image.Image, "point"),
     "Image.blend": wrapping(Image, "blend"),
     "ImageOps._lut": wrapping(ImageOps, "_lut"),

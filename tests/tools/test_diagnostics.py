@@ -16,7 +16,6 @@ from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
 from prefetch import Cache, CudaPrefetcher, compare, diagnose, preview
-from prefetch.images.sources.cache.images import Decoded
 from prefetch.tools import causes
 
 SMALL = transforms.Compose([transforms.CenterCrop(8), transforms.ToTensor()])
@@ -362,7 +361,7 @@ def test_compare_allows_the_bounds_of_float_recipes_also_under_mixup(folder):
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_compare_meets_the_caches_second_epoch(folder, monkeypatch, is_wrong):
     if is_wrong:
-        monkeypatch.setattr("prefetch.images.sources.cache.images.CachedBatch.__iter__", _reversed_cached_batch)
+        monkeypatch.setattr("prefetch.images.sources.cache.images.CachedBatch.arrays", _reversed_cached_batch)
     recipe = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
     loader = DataLoader(Subset(ImageFolder(folder, recipe), range(24)), 4, shuffle=True)
     found = compare(loader, 2, device="cpu", cache=Cache("host", max_side=20))
@@ -371,7 +370,7 @@ def test_compare_meets_the_caches_second_epoch(folder, monkeypatch, is_wrong):
 
 
 def _reversed_cached_batch(batch):
-    return (Decoded(batch._index.pixels(entry)[::-1].copy()) for entry in batch._entries)
+    return (batch._index.pixels(entry)[::-1].copy() for entry in batch._entries)
 
 
 def test_compare_times_a_short_epoch_whole():

@@ -24,7 +24,7 @@ from ..model.unhooked import Unhooked
 from .cache.reader import CacheReader
 from .decoding import Decoding
 from .jpeg import Jpeg, has_window_decoder, is_surely_upright
-from .opened import READ_AT_ONCE, Contents, TooLarge, is_jpeg, loads_as_usual
+from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
 # format, and for one whose decoding could fail.
@@ -112,8 +112,10 @@ class Files:
         opener = self._openers.get(type(image))
         if opener is None or not self.is_lazy or image.mode not in ("RGB", "L") or not loads_as_usual(image):
             return None
-        # A script may have told the decoder otherwise.
-        if is_jpeg(image) and image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]:
+        # A script may have told the decoder otherwise, or gone to a later picture.
+        if isinstance(image, JpegImagePlugin.JpegImageFile) and image.tile != [
+            ("jpeg", (0, 0, *image.size), 0, (image.mode, ""))
+        ]:
             return None
         started = time.perf_counter()
         try:
@@ -137,7 +139,7 @@ class Files:
         with contextlib.suppress(OSError, ValueError):
             if not self._may_be_lazy or not has_window_decoder() or not os.path.isfile(path):
                 return None
-            with open(path, "rb", buffering=0) as file:
+            with io.FileIO(path) as file:  # OpenCV does not call open(), which a script may have replaced.
                 data = file.readall() if os.fstat(file.fileno()).st_size <= READ_AT_ONCE else b""
             self._decoding.stats.read += time.perf_counter() - started
             source = Jpeg.of(data, True, self._decoding)

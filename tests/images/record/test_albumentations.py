@@ -1,6 +1,7 @@
 """albumentations, wrapped and unwrapped, on the same draws."""
 
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -192,6 +193,27 @@ def test_without_a_gpu_opencv_does_the_work():
     got, want, plan = both_ways(lambda: Scenes(compose(CLOSE["affine"], A.Normalize, A.ToTensorV2)), device="cpu")
     assert_same(got, want)
     assert not plan.offloaded
+
+
+@pytest.mark.parametrize("habit", ["none", "reuse", "read", "write"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    "levels", [lambda: A.Normalize(0.4, 0.3), A.ToFloat, lambda: A.Normalize(normalization="image")]
+)
+def test_without_a_gpu_the_last_two_steps_are_done_on_the_way_into_the_batch(levels, mode, habit):
+    def make():
+        steps = compose(CLOSE["affine"], levels, A.ToTensorV2)
+        dataset = Meddling(steps, [(137, 152), (100, 100)], mode, extra=every_target if mode == "RGB" else None)
+        dataset.habit = habit
+        return dataset
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "cuda-prefetch")
+        got, want, plan = both_ways(make, device="cpu")
+    assert_same(got, want)
+    assert "Affine" in plan.on_cpu
+    if habit != "read":
+        assert ("ToTensorV2" in plan.offloaded) == (getattr(levels(), "normalization", "standard") == "standard")
 
 
 def test_a_large_photo_is_shrunk_before_it_is_sent():

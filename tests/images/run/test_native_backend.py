@@ -1,5 +1,6 @@
 """With no GPU the workers finish the batch in C++, and it is the stock batch bit for bit."""
 
+import platform
 import random
 import warnings
 
@@ -161,6 +162,30 @@ def test_the_hue_of_a_million_colours():
     image = recorded(noise(1000, 1000), (colour.hue, v1.functional.adjust_hue, -0.31))
     assert canvas.can_draw(image)
     assert stock_result(image) == image.replay()
+
+
+TENSOR_COLOURS = {
+    "brightness": lambda F, x: F.adjust_brightness(x, 1.37),
+    "brightness by a whole number": lambda F, x: F.adjust_brightness(x, 2),
+    "saturation": lambda F, x: F.adjust_saturation(x, 0.61),
+    "hue": lambda F, x: F.adjust_hue(F.adjust_hue(x, -0.08), 0.5),
+    "contrast": lambda F, x: F.adjust_contrast(x, 1.21),
+    "grey": lambda F, x: F.adjust_contrast(F.rgb_to_grayscale(x), 0.7),
+    "autocontrast": lambda F, x: F.autocontrast(F.adjust_brightness(x, 0.63)),
+}
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("version", [v1.functional, v2.functional], ids=["v1", "v2"])
+@pytest.mark.parametrize("name", TENSOR_COLOURS)
+def test_the_colours_of_tensors_are_torchvisions(name, version, mode, drawn):
+    dataset = Images(lambda image: TENSOR_COLOURS[name](version, v1.functional.pil_to_tensor(image.convert("RGB"))))
+    dataset.images = [noise(250, 260, mode, seed) for seed in range(2)]
+    assert_matches_unwrapped(lambda: DataLoader(dataset, 2))
+    # Where this build of torch rounds otherwise, it does the work itself.
+    assert len(drawn) >= 2 * (platform.machine() == "x86_64")
+    assert platform.machine() != "x86_64" or all(image.form != PIL for image in drawn[-2:])
 
 
 @pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")

@@ -107,9 +107,10 @@ BULK = {
 @pytest.mark.parametrize("kind", [datasets.MNIST, datasets.CIFAR10])
 @pytest.mark.parametrize("version", [v1, v2], ids=["v1", "v2"])
 @pytest.mark.parametrize("recipe", BULK)
-def test_in_memory_datasets_are_drawn_in_bulk_with_the_same_draws(recipe, version, kind, device, bulk_batches):
+@pytest.mark.parametrize("options", [{}, {"offload": True, "cache": "device"}], ids=["defaults", "cached"])
+def test_in_memory_datasets_are_drawn_in_bulk_with_the_same_draws(recipe, version, kind, options, device, bulk_batches):
     dataset = Subset(in_memory(kind, version.Compose(BULK[recipe](version))), range(3, 37))
-    assert_matches_unwrapped(lambda: DataLoader(dataset, 17, shuffle=True), device, 2, offload=True, cache="device")
+    assert_matches_unwrapped(lambda: DataLoader(dataset, 17, shuffle=True), device, 2, **options)
     assert any(bulk_batches)
 
 

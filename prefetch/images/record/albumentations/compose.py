@@ -21,11 +21,11 @@ import numpy as np
 import torch
 
 from ...._stock_code import is_stock
-from ....monitor.stats import CPU, HELD, BatchStats
+from ....monitor.stats import CPU, HELD
 from ..._private import albumentations_method
 from ...explain.notes import PAUSED
 from ...model import ledger
-from ...model.recorded import PIL, Unsupported
+from ...model.recorded import PIL, TENSOR, Unsupported
 from ...model.unhooked import Unhooked
 from ...run import costs
 from ...run.large_images import sends_too_much
@@ -38,8 +38,10 @@ Data = dict[str, Any]
 
 # The last release. Its transforms' insides are read here, and a later one under its name is another library.
 _VERSION = "2.0.8"
+_STACKING = 0.5  # For the ledger: a byte of a tensor whose channels lie side by side.
 _CONTAINERS = ("Compose", "Sequential", "OneOf", "OneOrOther", "SomeOf", "RandomOrder")
 _SKIPPED = ("__call__", "apply", "apply_to_mask")
+_OPENCV_IS_QUICKER = "without a GPU, OpenCV is the quickest way to run albumentations"
 _ENDS_IN_ARRAYS = (
     "the albumentations Compose returns NumPy arrays, which cannot wait for the GPU; end that same Compose "
     "with ToTensorV2()"
@@ -56,18 +58,20 @@ def compose(recorder: Recorder, original: Callable[..., Data], transform: Any, *
             for leaf in leaves:  # So that plan() lists them in order, whichever of them this sample draws.
                 stats.transforms.setdefault(type(leaf).__name__, set())
             where, reason = _why_not_recorded(recorder, version, transform, leaves)
+            if recorder.settings.exact and (where == HELD or not (reason or _ends_in_levels(transform))):
+                where, reason = CPU, _OPENCV_IS_QUICKER
             if reason or args:
                 for leaf in leaves:
                     stats.place(type(leaf).__name__, where, reason)
                 return original(transform, *args, **data)
-            return _Run(original, stats).whole(transform, data)
+            return (_RunOnCpu if recorder.settings.exact else _Run)(original, recorder).whole(transform, data)
     finally:
         stats.transform += time.perf_counter() - started - (stats.itemised() - itemised)
 
 
 def _why_not_recorded(recorder: Recorder, version: str, transform: Any, leaves: list[Any]) -> tuple[str, str]:
-    if recorder.settings.why_off or recorder.settings.exact:
-        return CPU, recorder.settings.why_off or "without a GPU, OpenCV is the quickest way to run albumentations"
+    if recorder.settings.why_off:
+        return CPU, recorder.settings.why_off
     if recorder.batch.is_paused:
         return CPU, PAUSED
     if version != _VERSION:
@@ -79,6 +83,10 @@ def _why_not_recorded(recorder: Recorder, version: str, transform: Any, leaves: 
     if not any(_name(leaf) == "ToTensorV2" for leaf in reversed(leaves)):
         return HELD, _ENDS_IN_ARRAYS
     return "", ""
+
+
+def _ends_in_levels(compose: Any) -> bool:
+    return [*map(_name, compose.transforms[-2:])] in (["Normalize", "ToTensorV2"], ["ToFloat", "ToTensorV2"])
 
 
 def _name(transform: Any) -> str:
@@ -105,9 +113,10 @@ def _leaves(container: Any) -> list[Any]:
 class _Run:
     """One call of a Compose."""
 
-    def __init__(self, call_compose: Callable[..., Data], stats: BatchStats) -> None:
+    def __init__(self, call_compose: Callable[..., Data], recorder: Recorder) -> None:
         self._call_compose = call_compose
-        self._stats = stats
+        self._recorder, self._stats = recorder, recorder.stats
+        self._held = CPU if recorder.settings.exact else HELD  # With no GPU it is not worth a warning.
         self._targets: dict[str, Target] = {}
 
     def whole(self, transform: Any, data: Data) -> Data:
@@ -122,14 +131,14 @@ class _Run:
         mirror.transforms = [self._mirrored(part) for part in transform.transforms]
         return functools.partial(self._call_compose, mirror) if _name(transform) == "Compose" else mirror
 
-    def _compute(self, data: Data, keys: Iterable[str], reason: str, where: str = HELD) -> None:
+    def _compute(self, data: Data, keys: Iterable[str], reason: str, where: str = "") -> None:
         for key in [key for key in keys if key in self._targets]:
             target = self._targets.pop(key)
             data[key] = target.computed()
             ledger.spend(target.work)
             for step, name in zip(target.steps, target.names):
                 if not step.is_mask:
-                    self._stats.place(name, where, reason)
+                    self._stats.place(name, where or self._held, reason)
 
     def _leaf(self, transform: Any, /, **data: Any) -> Data:
         name, base = _name(transform), sys.modules["albumentations"].BasicTransform
@@ -158,9 +167,9 @@ class _Run:
         rest = transform.apply_with_params(params, **{key: data[key] for key in data if done.get(key) is None})
         return {key: rest[key] if key in rest else done[key] for key in data}
 
-    def _on_cpu(self, transform: Any, data: Data) -> Data:
+    def _on_cpu(self, transform: Any, data: Data, reason: str = "") -> Data:
         name = getattr(transform, "__name__", type(transform).__name__)
-        reason = f"{name} has no kernel; move it first, or leave it out"
+        reason = reason or f"{name} has no kernel; move it first, or leave it out"
         self._compute(data, self._targets, reason)
         self._stats.place(name, CPU, reason)
         result: Data = transform(**data)
@@ -171,7 +180,7 @@ class _Run:
         if target is None and not drawn.is_mask:
             name = type(drawn.transform).__name__
             if not any(where == HELD for where, _ in self._stats.transforms[name]):
-                self._stats.place(name, HELD, _why_not_an_image(value))
+                self._stats.place(name, self._held, _why_not_an_image(value))
         return target
 
     def _step(self, key: str, data: Data, drawn: Drawn) -> np.ndarray | None:
@@ -185,7 +194,7 @@ class _Run:
             reason = f"{name} {error}" if isinstance(error, Unsupported) else f"{name} has unusual arguments"
             self._compute(data, [key], reason)
             if not drawn.is_mask:
-                self._stats.place(name, HELD, reason)
+                self._stats.place(name, self._held, reason)
             return None
         work = costs.in_library(target.recorded, recorded)
         ledger.save(work - costs.RECORDING_A_CALL[PIL])
@@ -201,9 +210,40 @@ class _Run:
         if target is None:
             return None
         recorded = target.finished()
+        ledger.save(recorded.size * _STACKING - costs.RECORDING_A_CALL[TENSOR])
         shape = (recorded.height, recorded.width) if drawn.is_mask else None
         tensor: torch.Tensor = lazy_tensor_for(recorded, shape=shape)
         return tensor
+
+
+class _RunOnCpu(_Run):
+    """Only the last two transforms are recorded. The canvas does them exactly, on the way into the batch."""
+
+    def whole(self, transform: Any, data: Data) -> Data:
+        mirror, (*first, levels, to_tensor) = _copy(transform), transform.transforms
+        mirror.transforms = [*first, functools.partial(self._levels, levels), functools.partial(self._last, to_tensor)]
+        for part in first:
+            for leaf in _leaves(part) if _is_container(part) else [part]:
+                self._stats.place(type(leaf).__name__, CPU, _OPENCV_IS_QUICKER)
+        data = self._call_compose(mirror, **data)
+        self._compute(data, self._targets, _ENDS_IN_ARRAYS)
+        return data
+
+    def _levels(self, transform: Any, /, **data: Any) -> Data:
+        target = Target.of(data.get("image"), is_mask=False)
+        is_standard = getattr(transform, "normalization", "standard") == "standard"
+        if target and is_standard and self._recorder.is_worth_starting(target.recorded.height * target.recorded.width):
+            return self._leaf(transform, **data)
+        return self._on_cpu(transform, data)
+
+    def _last(self, transform: Any, /, **data: Any) -> Data:
+        return self._leaf(transform, **data) if self._targets else self._on_cpu(transform, data)
+
+    def _on_cpu(self, transform: Any, data: Data, reason: str = _OPENCV_IS_QUICKER) -> Data:
+        return super()._on_cpu(transform, data, reason)
+
+    def _tensor(self, key: str, value: Any, drawn: Drawn) -> torch.Tensor | None:
+        return super()._tensor(key, value, drawn) if key in self._targets else None
 
 
 def _why_not_an_image(value: Any) -> str:

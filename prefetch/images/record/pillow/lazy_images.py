@@ -155,7 +155,8 @@ def load_lazily(file: Image.Image, source: ImageSource) -> None:
 def image_recording(image: Any) -> ImageRecording | None:
     """The recording of a lazy image that nobody has computed, and so nobody has changed."""
     fields = getattr(image, "__dict__", None)
-    if not fields or PILLOW_PIXELS in fields or fields.get("palette") is not None:  # putpalette() reads no pixels.
+    # putpalette() and seek() change an image without reading its pixels.
+    if not fields or PILLOW_PIXELS in fields or fields.get("palette") is not None or fields.get("tile"):
         return None
     return fields.get(_RECORDING)
 

@@ -17,6 +17,7 @@ from ...model.unhooked import unhooked
 from ...ops import box_blur, colour, convert, geometry, warp
 from ...run.large_images import is_oversized
 from ...sources.memory import InMemory, snapshot
+from ...sources.opened import is_jpeg
 from ..recorder import Recorder, frozen, replaced_for
 from .lazy_images import (
     ImageRecording,
@@ -140,7 +141,7 @@ _record_filter, _record_point = recording_by(box_blur.pillow_filter), recording_
 
 def transform(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Unlike the other methods, Pillow's copies the metadata before it loads a file, which may add to them."""
-    if getattr(image, "fp", None) is not None and image.format != "JPEG":
+    if getattr(image, "fp", None) is not None and not is_jpeg(image):
         return original(image, *args, **kwargs)
     size = args[0] if args else kwargs.get("size")
     is_patch = isinstance(size, (tuple, list)) and _LARGEST_PATCH * image.width * image.height > math.prod(size)
@@ -168,10 +169,14 @@ def point(recorder: Recorder, original: Original, image: Any, /, lut: Any, mode:
     return _record_point(recorder, original, image, table)
 
 
+def _may_be_lazy(image: Any) -> bool:
+    return bool(image_recording(image) or getattr(image, "tile", None))
+
+
 def _for_a_copy(recorder: Recorder, original: Original, image: Any) -> ImageRecording | None:
     """Outside a Compose, a real image that is copied or converted is seldom on its way to a tensor."""
     is_started = recorder.notes.step is not None and recorder.records
-    if not (is_started or image_recording(image) or getattr(image, "tile", None)) or replaced_for(original):
+    if not (is_started or _may_be_lazy(image)) or replaced_for(original):
         return None
     return start_image(recorder, image) if is_started else live_image_recording(recorder, image)
 
@@ -208,7 +213,8 @@ def convert_image(recorder: Recorder, original: Original, image: Any, /, *args: 
 
 def to_bytes(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:
     """np.array(image) comes here."""
-    recording = None if args or kwargs or replaced_for(original) else live_image_recording(recorder, image)
+    is_usual = not (args or kwargs) and _may_be_lazy(image) and not replaced_for(original)
+    recording = live_image_recording(recorder, image) if is_usual else None
     return original(image, *args, **kwargs) if recording is None else as_bytes(recording)
 
 
