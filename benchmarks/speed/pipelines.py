@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader
 
 from prefetch import CudaPrefetcher
 
-_ROUNDS = 1 if TINY else 5
+_ROUNDS = 1 if TINY else int(os.environ.get("ROUNDS", "5"))
 _IS_STUBBED = "--stubbed" in sys.argv
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import os
 import pickle
 import resource
@@ -16,7 +17,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,6 +44,8 @@ PACKING = -2  # As a slot's progress: the dataset and the collate function have 
 OUR_FAULT = 70  # The exit code after an exception outside the user's code. It is EX_SOFTWARE.
 _PAUSE_AFTER_CTRL_C = 0.25  # For the main process to drop our tasks, before the dataset starts anything new.
 
+_OUR_CLASSES: dict[tuple[str, str], Any] = {}
+
 
 class WorkerSetup(NamedTuple):
     reader: Reader
@@ -61,8 +64,19 @@ def task_message(task: Task, slot: int, ticket: int) -> bytes:
     return pickle.dumps((tuple(task.epoch), task[1:], slot, ticket), pickle.HIGHEST_PROTOCOL)
 
 
+class _Unpickler(pickle.Unpickler):
+    """pickle would import the module of each of an outcome's dozen classes, for every batch."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = _OUR_CLASSES.get((module, name)) or super().find_class(module, name)
+        if module.startswith("prefetch.") or module == "torch":
+            _OUR_CLASSES[module, name] = found
+        return found
+
+
 def read_outcome(memory: np.ndarray, size: int) -> Outcome:
-    return pickle.loads(memory[int.from_bytes(memory[size - 8 : size].tobytes(), "little") : size - 8].data)
+    data = memory.data
+    return _Unpickler(io.BytesIO(data[int.from_bytes(data[size - 8 : size], "little") : size - 8])).load()
 
 
 class _Dropped(BaseException):

@@ -40,8 +40,9 @@ active: Switch[Recorder] = SWITCH
 FEWEST_PIXELS_ON_CPU = 100 * 100
 # On a GPU each image repeats the steps that it shares with others. Past this many, those are computed once instead.
 _MOST_REPEATS_ON_DEVICE = 16
+_RECIPES_LAST = 200  # Samples, and then to the end of the batch.
 # What the sources and the back ends call in place of a recorded function. A script's version would show in the pixels.
-_CALLED_INSTEAD = (
+CALLED_INSTEAD = (
     (Image.Image, "convert", "copy", "crop", "paste", "resize", "tobytes"),
     (Image, "fromarray", "frombytes", "new"),
     (torch, "from_numpy", "stack"),
@@ -66,7 +67,6 @@ class BatchState:
 
     stack: Stack
     is_paused: bool
-    recipes: dict[Hashable, object]  # What usual_recipe.py has learnt.
 
 
 class Recorder:
@@ -75,12 +75,16 @@ class Recorder:
     def __init__(self, settings: Settings, files: Files) -> None:
         self.settings, self.files = settings, files
         self._is_stopped = False
+        self.recipes: dict[Hashable, object] = {}  # What usual_recipe.py has learnt.
+        self._samples = 0  # Since it began to.
         self.living = Living(self._may_compute)
         self._repeats: dict[int, tuple[int, object]] = {}  # In this sample, by the id of steps that it keeps alive.
         self.start_batch(BatchStats(), lambda tensors: None, is_paused=True)
 
     def start_batch(self, stats: BatchStats, stack: Stack, *, is_paused: bool) -> None:
-        self.batch = BatchState(stack, is_paused, {})
+        self.batch = BatchState(stack, is_paused)
+        if self._samples >= _RECIPES_LAST:
+            self.recipes, self._samples = {}, 0
         self.stats, self.notes = stats, Notes(stats, warns=not self.settings.exact)
         self.records = not self.settings.why_off and not is_paused
         self.living.start_batch()
@@ -107,6 +111,7 @@ class Recorder:
 
     def end_sample(self) -> None:
         """Let go of pixels that nothing reads any more."""
+        self._samples += 1
         self._repeats.clear()
         self.living.end_sample()
         self.notes.end_sample()
@@ -163,7 +168,7 @@ class Recorder:
 
 def replaced_for(skipped: Skipped) -> str:
     """What the script has replaced that stands in the way of recording this function, or ""."""
-    return stock_code(skipped, *_CALLED_INSTEAD).replaced()
+    return stock_code(skipped, *CALLED_INSTEAD).replaced()
 
 
 def require_stock(skipped: Skipped) -> None:

@@ -24,6 +24,7 @@ from ...._torch_private import has_hooks
 from ..._private import V2_MAKE_PARAMS, log_ratio_of
 from ...model.view import COPY, Axis, View
 from ...ops.geometry import pillow_goes_down_first
+from ..recorder import CALLED_INSTEAD
 
 RESIZED_CROPS = (v1.RandomResizedCrop, v2.RandomResizedCrop)
 PLAIN_CROPS = (v1.RandomCrop, v2.RandomCrop)
@@ -46,7 +47,7 @@ class SkippedSteps:
     def __init__(self, steps: Sequence[Any]) -> None:
         self._steps = steps
         calls = [(kind, "__call__", "forward") for kind in map(type, steps)]
-        self._code = stock_code(*calls, (Image.Image, "crop", "resize", "transpose"))
+        self._code = stock_code(*calls, (Image.Image, "crop", "resize", "transpose"), *CALLED_INSTEAD)
         self._modules = [step for step in steps if isinstance(step, torch.nn.Module)]
 
     def are_stock(self) -> bool:

@@ -1,6 +1,6 @@
 """A quick way through the usual start of a Compose: RandomResizedCrop, perhaps a flip, and then any conversions.
 
-In each batch one image goes through these steps as they are, and the rest get the same recorded calls with a crop and
+Now and then one image goes through these steps as they are, and the next get the same recorded calls with a crop and
 a flip of their own. Those come from draws.py, and are used only if they have just matched the transforms' own.
 """
 
@@ -30,7 +30,7 @@ from . import draws
 # A dataset that makes a new Compose for each sample gains nothing, and should lose little.
 _MOST_RECIPES = 16
 
-# What a batch's `recipes` hold where they have no Recipe.
+# What the recorder's `recipes` hold where they have no Recipe.
 _SEEN_ONCE, _NOT_USUAL = object(), object()
 _NO_SOURCE = ImageSource()
 
@@ -71,11 +71,14 @@ class Recipe:
         self._settings = [{name: _copy(value) for name, value in vars(step).items()} for step in steps]
         self._like = example.values[0].first_view
         self._chance = draws.chance_of(steps[1]) if len(steps) > 1 and type(steps[1]) in draws.FLIPS else None
+        self._defaults = example.resize.function.__defaults__
         self._numbers, self._skipped = draws.Live(steps[0]), draws.SkippedSteps(steps)
 
     def is_current(self, transforms: list[Any]) -> bool:
         """A dataset may change its transforms between any two samples."""
         if not self._skipped.are_still_stock() or torch.get_default_dtype() is not torch.float32:
+            return False
+        if self._example.resize.function.__defaults__ != self._defaults:
             return False
         try:
             return transforms[: len(self.steps)] == self.steps and list(map(vars, self.steps)) == self._settings
@@ -127,7 +130,8 @@ def _example_of(result: Any, before: RecordedImage) -> _Example | None:
     if first.form != PIL or first.source is not before.source or len(resizes) != 1 or first.first_view.method == COPY:
         return None
     tensor = recording.recorded if isinstance(recording.recorded, RecordedTensor) else None
-    return _Example(values, resizes[0], tensor, recording.names)
+    values = [value.alike(_NO_SOURCE, value.steps, value.calls, None) for value in values]  # It outlives its sample.
+    return _Example(values, resizes[0], tensor and tensor._replace(rows=()), recording.names)
 
 
 def _is_usual(recorded: RecordedImage) -> bool:
@@ -148,7 +152,7 @@ def start(recorder: Recorder, transforms: Any, image: Any, run: Callable[[Any, A
         return image, 0
     # An example holds for images that differ from it only in their pixels, size and calls.
     key = (transforms[0], recording.names, before.alike(_NO_SOURCE, (), (), None))
-    known = recorder.batch.recipes
+    known = recorder.recipes
     recipe = known.get(key)
     if isinstance(recipe, Recipe) and recipe.is_current(transforms):
         return recipe.apply(image, before), len(recipe.steps)

@@ -7,6 +7,7 @@ these can do without the cache, and relies on the device only within the batch t
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -95,7 +96,7 @@ class CachedBatch:
 
     def __init__(self, index: CacheIndex, entries: list[Entry]) -> None:
         self._index, self._entries = index, entries
-        columns: Any = Entry(*np.array(entries).T)
+        columns: Any = Entry(*np.fromiter(itertools.chain(*entries), np.int64).reshape(len(entries), -1).T)
         self.heights, self.widths, self._offsets = columns.height, columns.width, columns.offset
 
     def __iter__(self) -> Iterator[ImageSource]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,21 +102,29 @@ class CacheIndex:
         return np.ndarray((entry.height, entry.width, entry.channels), np.uint8, self._pixels, entry.offset)
 
     def entry(self, key: bytes) -> Entry | None:
-        at = self._find(key)
+        at = self._find(key, self._words)
         return self.entry_at(at) if at else None
 
     def entry_at(self, at: int) -> Entry:
         return Entry(at, *self._words[at : at + _ENTRY_WORDS - 1])
 
     def name(self, key: bytes) -> Name | None:
-        at = self._find(key)
-        return Name(self._table[at], self.entry_at(self._table[at + 1])) if at else None
+        return next(self.names([key]))
+
+    def names(self, keys: Iterable[bytes]) -> Iterator[Name | None]:
+        words = self._words
+        for key in keys:
+            if at := self._find(key, words):
+                entry = words[at + 1]
+                yield Name(words[at], Entry(entry, *words[entry : entry + _ENTRY_WORDS - 1]))
+            else:
+                yield None
 
     def add_entry(self, key: bytes, shape: Sequence[int], orientation: int) -> Entry | None:
         """None if there is no room. On the host this reserves the bytes; on the device, storing them does."""
         size = shape[0] * shape[1] * shape[2]
         with self._locked() as words:
-            at = self._find(key)
+            at = self._find(key, words)
             if not at and self.has_room(size):
                 at = self._add(key, (0, words[_USED], *shape, orientation))
                 words[_USED] += size * (self.on_host and at > 0)
@@ -141,8 +149,8 @@ class CacheIndex:
         self._table = self._pixels = None  # type: ignore[assignment]
         self._file.close()
 
-    def _find(self, key: bytes) -> int:
-        words, (low, high) = self._words, _KEY.unpack_from(key)
+    def _find(self, key: bytes, words: memoryview) -> int:
+        low, high = _KEY.unpack_from(key)
         record = words[_BUCKETS + low % self._buckets]
         while record and (words[record + 1] != low or words[record + 2] != high):
             record = words[record]

@@ -41,9 +41,13 @@ _PLAIN = (JpegImageFile, PngImageFile, BmpImageFile, PpmImageFile)
 _LOSSY = ("JPEG", "MPO", "WEBP")
 
 
+def _with_settings(recipe: bytes) -> bytes:
+    """Pillow's decide whether a file can be decoded at all, and a script may tighten them."""
+    return recipe + repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)).encode()
+
+
 def _key(recipe: bytes, data: bytes) -> bytes:
-    """Pillow's settings decide whether a file can be decoded at all, and a script may tighten them."""
-    return encoded.key_of(recipe + repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)).encode(), data)
+    return encoded.key_of(_with_settings(recipe), data)
 
 
 class CacheReader:
@@ -122,22 +126,19 @@ class CacheReader:
 
     def all_as_rgb(self, paths: Iterable[str]) -> CachedBatch | None:
         """None unless each of them is in the cache."""
-        entries = []
-        for path in paths:
-            if (entry := self._rgb_entry(path)) is None:
-                return None
-            entries.append(entry)
-        return CachedBatch(self.index, entries)
-
-    def _rgb_entry(self, path: str) -> Entry | None:
-        """The entry that as_rgb() would use, if that takes no more than a look at the file's status."""
-        name = self.index.name(_key(_AS_RGB + b" at", os.fsencode(path)))
-        if name is None or not name.entry.ready or name.signature == encoded.UNSETTLED:
-            return None
+        start, entries = _with_settings(_AS_RGB + b" at"), []
         try:
-            return name.entry if encoded.signature_of(os.stat(path)) == name.signature else None
-        except OSError:
+            files = [os.fsencode(path) for path in paths]
+            for file, name in zip(files, self.index.names([encoded.key_of(start, file) for file in files])):
+                # The entry that as_rgb() would use, if that takes no more than a look at the file's status.
+                if name is None or not name.entry.ready or name.signature == encoded.UNSETTLED:
+                    return None
+                if encoded.signature_of(os.stat(file)) != name.signature:
+                    return None
+                entries.append(name.entry)
+        except (OSError, TypeError):
             return None
+        return CachedBatch(self.index, entries)
 
     def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
         """cv2.imread. An array cannot wait for the device, so only a cache on the host keeps it."""
