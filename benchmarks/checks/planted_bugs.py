@@ -43,7 +43,7 @@ BUGS = {
     ),
     "autocontrast misses the last pixel": Bug("ops/tone.py", "area - 1)", "tl.maximum(area - 2, 0))", "kernels"),
     "torch's weight bits come from one block": Bug(
-        "ops/weights.py", "BLOCK), resized - 1), row", "BLOCK), tl.minimum(resized - 1, 1)), row", "kernels"
+        "ops/weights.py", "BLOCK), resized - 1)", "BLOCK), tl.minimum(resized - 1, 1))", "kernels"
     ),
     "a blur repeats the edge": Bug("ops/kernels/common.py", "tl.abs(position))", "tl.maximum(position, 0))", "kernels"),
     "a row lacks its last program": Bug(
@@ -107,6 +107,11 @@ BUGS = {
     ),
     "the host cache sends the wrong rows": Bug(
         "sources/cache/images.py", "(top * widths + left) * 3", "(top.clip(0, 99) * widths + left) * 3", "cache"
+    ),
+    "a kept result is changed in place": Bug("run/stock.py", "and call.name not in _CROPS:", "and False:", "costs"),
+    "views forget where a shared resize starts": Bug("model/view.py", "Axis(first - start, 1,", "Axis(0, 1,", "costs"),
+    "a lighter image loses its later steps": Bug(
+        "run/originals.py", "*later.steps[count:])", "*later.steps[count + 1 :])", "costs"
     ),
     "old batches are not recorded on a new stream": Bug(
         "/prefetch/transport/script_streams.py",

@@ -103,8 +103,10 @@ def pack_in_place(
     tensors: list[Any], memory: HostMemory, stats: BatchStats, setup: ImageSetup, *, are_new: bool
 ) -> Packed:
     """For a batch that is made and delivered on the CPU of one process, and so needs no slot. It takes the list."""
-    started, itemised = time.perf_counter(), stats.itemised()
     real = [] if are_new else [at for at, tensor in enumerate(tensors) if not is_recorded(tensor)]
+    if not real and all(type(tensor) is torch.Tensor for tensor in tensors):
+        return Packed(tensors)
+    started, itemised = time.perf_counter(), stats.itemised()
     leaves, restyled, _ = pack_images(tensors, memory, stats, setup)
     tensors[:] = leaves
     del leaves

@@ -58,7 +58,7 @@ def test_generated_programs_take_no_more_decodes_resizes_or_memory(first):
     checked = 0
     for seed in range(first, first + 30):
         try:
-            checked += counting.check(seed)
+            checked += counting.outcome(seed) == "counted"
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {counting.program(seed)}") from error
     assert checked > 20
@@ -87,7 +87,7 @@ def _read_and_returned(path):
 
 def _changed_in_place(path):
     image = F.to_tensor(v1.Resize(128)(default_loader(path)))
-    copies = [F.normalize(image.clone(), number, 0.5, inplace=True) for number in range(3)]
+    copies = [F.normalize(torch.stack([image, image]), number, 0.5, inplace=True) for number in range(3)]
     return [copy.cumsum(0) for copy in copies], image
 
 
@@ -136,6 +136,7 @@ SMALL_RESULTS = {
     "a PIL image": v1.Resize(64),
     "a crop": v1.Compose([v1.RandomHorizontalFlip(1), v1.RandomCrop(64), v1.ToTensor()]),
     "a rotation and a crop": v1.Compose([v1.RandomRotation(10), v1.RandomCrop(64), v1.ToTensor()]),
+    "colours after a resize": v1.Compose([v1.Resize(64), v1.ColorJitter(0.4, 0.4), v1.Pad(2), v1.ToTensor()]),
     "a flip after ToTensor": v1.Compose([v1.Resize(64), v1.ToTensor(), v1.RandomHorizontalFlip(1)]),
     "a resize of floats": v1.Compose([v1.ToTensor(), v1.Resize(64)]),
     "a resize of bytes": v2.Compose([v2.ToImage(), v2.RandomResizedCrop(64), v2.ToDtype(torch.float32)]),

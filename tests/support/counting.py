@@ -101,8 +101,8 @@ def program(seed):
     return image_programs.Program(made.file, made.opener, steps, made.collate)
 
 
-def check(seed):
-    """That a generated program takes no more work or much more memory than unwrapped. False if it cannot run."""
+def outcome(seed):
+    """It raises if wrapping takes more work or much more memory. The stock loader may have "refused" the program."""
     made = program(seed)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -111,7 +111,7 @@ def check(seed):
         try:
             want, stock, stock_bytes, results = _counts_of(made, root, lambda loader: loader)
         except (IndexError, NotImplementedError, RuntimeError, TypeError, ValueError):
-            return False
+            return "refused"
         epochs_of(
             CudaPrefetcher(image_programs.loader_of(made, root, witness=False), "cpu")
         )  # The checks on first use.
@@ -120,4 +120,4 @@ def check(seed):
     assert ours["resizes"] <= stock["resizes"], (ours, stock)
     assert ours["decodes"] <= stock["decodes"] + 2, (ours, stock)  # It may take a batch to find that views share it.
     assert our_bytes <= 2.5 * stock_bytes + 2 * results * (36 << 10), (our_bytes, stock_bytes)
-    return True
+    return "counted"

@@ -83,7 +83,8 @@ class Living:
         self, recording: Recording, lighter: dict[int, RecordedImage | None], images: list[RecordedImage]
     ) -> None:
         values = [lighter[id(image)] for image in images if id(image) in lighter]
-        if values and (all(value is not None for value in values) or self._may_compute(recording.names)):
+        names = () if all(image.is_mask for image in images) else recording.names  # plan() is about the images.
+        if values and (all(value is not None for value in values) or self._may_compute(names)):
             recording.hold(lambda image: lighter.get(id(image), image))
             _note_holder(recording, recording.images())
 
