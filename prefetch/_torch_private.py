@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,10 +88,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
 
 
-def has_memory_to_itself(tensor: torch.Tensor) -> bool:
-    """Whether torch allocated it, and no other tensor has it. Asking makes one more user."""
+def _users_of_memory(tensor: torch.Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
-    return storage.resizable() and not storage.is_shared() and torch._C._storage_Use_Count(storage._cdata) == 2
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+def has_memory_to_itself(tensor: torch.Tensor) -> bool:
+    """Whether torch allocated it, and it has no more users than a new tensor's."""
+    if not tensor.untyped_storage().resizable() or tensor.is_shared():
+        return False
+    return _users_of_memory(tensor) == _users_of_memory(torch.empty(1, device="cpu"))
 
 
 def edit_count(tensor: torch.Tensor) -> int:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from ..monitor.stats import BatchStats
-from .model import ledger
 from .model.payload import Slot
 from .model.recorded import RecordedTensor
 from .model.shortcut import hand_over_warnings
 from .record.tensor.lazy_tensors import LazyTensor, tensor_recording
 from .run.plan import Output, output_for
 from .run.program import ImageWork
+from .run.stock import with_stock_layout
 from .run.style import image_places
 from .run.tolerance import bounds_of
 from .setup import ImageSetup
@@ -40,6 +40,8 @@ def pack_images(
                 leaves[at] = tensor.real_tensor()
             else:
                 leaves[at] = waiting[at] = recorded
+            if recorded is not None and setup.exact and setup.device.type == "cpu":
+                leaves[at] = waiting[at] = with_stock_layout(recorded)
     style = setup.options.dtype, setup.options.memory_format
     restyled = None if style == (None, None) or setup.has_batch_transform else image_places(leaves)
     work = None
@@ -50,7 +52,6 @@ def pack_images(
         ]
         if not setup.exact:
             stats.bounds = {at: bounds for at, tensor in waiting.items() if (bounds := bounds_of(tensor))}
-            ledger.current.ledger.shows |= bool(stats.bounds)
         filled, work = setup.backend.fill(plan, slot, stats)
         for at, leaf in zip(waiting, filled):
             leaves[at] = leaf

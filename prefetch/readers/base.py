@@ -65,7 +65,7 @@ class Reader:
         """Called at iter(), if there are no workers."""
 
     def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
-        """One batch. The default collate may stack it straight into the `writer`'s slot."""
+        """One batch. The default collate may stack it straight into the `writer`'s memory."""
         raise NotImplementedError
 
     def _draws(self, epoch: Epoch, seed: int) -> contextlib.AbstractContextManager[None]:

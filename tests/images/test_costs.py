@@ -195,6 +195,50 @@ def test_whoever_else_holds_a_result_holds_no_original(files, holder, decode, de
     assert peaks[-1] <= allowed < len(kept) * file.stat().st_size
 
 
+def test_an_image_that_is_computed_under_autocast_has_the_pixels_from_before(files):
+    def read(_):
+        image = F.rotate(F.gaussian_blur(F.pil_to_tensor(default_loader(files / "usual.jpg")), 5), 9.0)[:, :30, :30]
+        blurred = F.gaussian_blur(default_loader(files / "usual.jpg"), 5)
+        with torch.autocast("cpu"):
+            others = [default_loader(files / "large.jpg").size for _ in range(8)]
+            return image.clone(), np.array(blurred), np.array(F.gaussian_blur(blurred, 5)), others
+
+    assert_matches_unwrapped(lambda: DataLoader(Calls(read, 1)))
+
+
+def test_views_that_a_dataset_keeps_can_be_stacked_in_any_batch(files):
+    def loader():
+        crops = functools.cache(lambda: F.five_crop(F.to_tensor(default_loader(files / "usual.jpg")), 99))
+        return DataLoader(Calls(lambda index: crops()[[0, 1, 2, 0][index]], 4), 2)
+
+    assert_matches_unwrapped(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_image_that_is_not_stacked_has_the_stock_strides(files, workers):
+    A = pytest.importorskip("albumentations")
+    recipe = A.Compose([A.Normalize(), A.ToTensorV2()])
+
+    def read(_):
+        image = default_loader(files / "usual.jpg")
+        tensor, grey = F.pil_to_tensor(image), F.to_tensor(image.convert("L")).expand(3, -1, -1)
+        return (
+            tensor,
+            tensor / 255,
+            tensor.clone().contiguous(),
+            F.to_tensor(image),
+            recipe(image=np.array(image))["image"] * 2,
+            grey.stride(),
+        )
+
+    loader = DataLoader(Calls(read, 1), None, num_workers=workers)
+    with CudaPrefetcher(loader, "cpu") as prefetcher:
+        ((*got, grey),), ((*want, stock_grey),) = prefetcher, loader
+        assert "ToTensorV2" in prefetcher.plan().offloaded
+    assert_same(got, want)
+    assert [grey, *map(torch.Tensor.stride, got)] == [stock_grey, *map(torch.Tensor.stride, want)]
+
+
 def _recorded_samples(read, count, size, device="cpu", **options):
     """Which samples came as lazy tensors. The batches have to be the stock ones."""
     lazy = []
@@ -240,7 +284,7 @@ def test_recording_that_shows_in_the_pixels_goes_on():
     """Or else a batch would depend on where its worker began."""
     lazy, flips = [], [v1.RandomHorizontalFlip(1)] * 6
     recipe = v1.Compose([*flips, v1.ToTensor(), v1.Resize(9), lambda x: lazy.append(type(x) is not torch.Tensor) or x])
-    epochs_of(CudaPrefetcher(DataLoader(Pictures(recipe, [(8, 8)], repeat=100), 4), "cuda"))
+    epochs_of(CudaPrefetcher(DataLoader(Pictures(recipe, [(8, 8)], repeat=100), 100), "cuda"))
     assert lazy == [True] * 100
 
 
@@ -300,13 +344,15 @@ def test_annotations_cost_no_python_for_each_number(files):
 def test_a_large_tensor_is_copied_only_if_the_dataset_can_still_reach_it(options):
     buffer, array, made = torch.zeros(1 << 14), np.zeros(1 << 14, np.float32), []
 
+    storage = torch.UntypedStorage(1 << 16)
+
     def read(index):
         array[:] = index
         made.append((fresh := torch.full((1 << 14,), index)).data_ptr())
-        return buffer.fill_(index), buffer[:], torch.from_numpy(array), fresh
+        return buffer.fill_(index), buffer[:], torch.from_numpy(array), fresh, torch.empty(0).set_(storage).fill_(index)
 
     batches = list(CudaPrefetcher(DataLoader(Calls(read, 5), None, collate_fn=tuple), "cpu", **options))
-    assert [[int(tensor[0]) for tensor in batch] for batch in batches] == [[index] * 4 for index in range(5)]
+    assert [[int(tensor[0]) for tensor in batch] for batch in batches] == [[index] * 5 for index in range(5)]
     assert [batch[3].data_ptr() for batch in batches] == made
 
 

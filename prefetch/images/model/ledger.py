@@ -11,7 +11,7 @@ import threading
 
 class Ledger:
     balance = 0.0
-    shows = False  # Whether a batch has had an image that differs from the stock one, however little.
+    shows = False  # Whether a sample has had an image that may differ from the stock one, however little.
 
 
 class _Thread(threading.local):

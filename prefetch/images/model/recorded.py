@@ -1,6 +1,6 @@
 """An image that is not computed yet: where its pixels come from, and what was done to them.
 
-A recorded image is a value. Nothing that it refers to ever changes, so it can be kept, shared and extended from
+A recorded image is a value. Its pixels never change, so it can be kept, shared and extended from
 any thread. It says the same thing twice. `steps`, `levels` and `erasures` are for a back end. `calls` are the
 library calls that they stand for, which give the stock result if code on the CPU turns out to need the pixels.
 """
@@ -278,7 +278,7 @@ class RecordedTensor(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    rows: Sequence[Row]  # All of one shape, channels x height x width.
+    rows: Sequence[Row]  # All of one shape, channels x height x width. A recording that is computed has none.
     mixes: tuple[Mix, ...] = ()
     kind: type[torch.Tensor] = torch.Tensor
     channels_last: bool = False

@@ -55,10 +55,14 @@ class Living:
             self._new_bytes = 0
         self._new_bytes += source.held
 
-    def end_sample(self) -> None:
-        if self._sample:
-            sample, self._sample, self._new_bytes = self._sample, [], 0
-            self._batch += self._lighten(sample, IN_A_BATCH)
+    def end_sample(self) -> list[Recording]:
+        """Gives the sample's that are still alive."""
+        if not self._sample:
+            return []
+        sample, self._sample, self._new_bytes = self._sample, [], 0
+        sample = self._lighten(sample, IN_A_BATCH)
+        self._batch += sample
+        return [recording for reference in sample if (recording := reference()) is not None]
 
     def start_batch(self) -> None:
         """A generator still holds what it yielded last, so one batch is not yet a long life."""

@@ -31,6 +31,7 @@ class Pauses:
     def end_sample(self) -> bool:
         """Whether a pause begins here. Work is saved before it is spent, so a loss so far will not be made up."""
         self._samples += 1
+        ledger.current.ledger = self._ledger  # The dataset may have read from another prefetcher.
         return not self._left and self._has_lost() and self._pause()
 
     def _has_lost(self) -> bool:

@@ -21,7 +21,7 @@ from ..._stock_code import Skipped, stock_code
 from ...monitor.stats import BatchStats
 from ..explain.notes import TOO_HEAVY, Names, Notes
 from ..model import ledger
-from ..model.recorded import PIL, Call, Calls, Lowering, RecordedImage, TooInexact, Unsupported
+from ..model.recorded import Call, Calls, Lowering, RecordedImage, TooInexact, Unsupported
 from ..model.shortcut import Shortcut
 from ..model.unhooked import SWITCH, Unhooked
 from ..run import costs, large_images
@@ -113,7 +113,9 @@ class Recorder:
         """Let go of pixels that nothing reads any more."""
         self._samples += 1
         self._repeats.clear()
-        self.living.end_sample()
+        results = self.living.end_sample()
+        if results and not self.settings.exact:
+            ledger.current.ledger.shows |= not all(image.exact for result in results for image in result.images())
         self.notes.end_sample()
 
     def _may_compute(self, names: Names) -> bool:
@@ -139,7 +141,7 @@ class Recorder:
         active.value = None
         try:
             require_stock(call.function)
-            if recorded.form != PIL and torch.is_autocast_enabled("cpu"):
+            if torch.is_autocast_enabled("cpu"):
                 raise Unsupported("runs under torch.autocast; call it outside")
             call = Call(call.function, call.args, call.kwargs, torch.get_default_dtype())
             result = recorded.lowered(lowering, call)

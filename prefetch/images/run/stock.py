@@ -6,6 +6,7 @@ images still need is kept with its source, and they go on from there.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,19 @@ import torch
 
 from ..._tensors import copy_of
 from ..model import ledger
-from ..model.recorded import PIL, Call, Calls, RecordedImage
+from ..model.recorded import PIL, Call, Calls, RecordedImage, RecordedTensor
 from ..model.source import ImageSource, to_pil
 from ..model.unhooked import Unhooked
 from . import canvas, costs
 
 # These never write to their input, and need not read all of it.
 _CROPS = ("crop", "center_crop", "resized_crop", "__getitem__")
+_INTERLEAVING = ("pil_to_tensor", "through_albumentations")
 
 
 def stock_result(image: RecordedImage, *, is_only_read: bool = False) -> Any:
     """What `image.replay()` gives, only sooner: a PIL image, or a tensor of channels x height x width."""
-    with Unhooked():
+    with Unhooked(), _as_recorded():
         value, is_shared = _value(image)
         return _copy(value) if is_shared and not is_only_read else value
 
@@ -36,6 +38,18 @@ def stock_pixels(image: RecordedImage) -> np.ndarray:
     if _branch_of(image) is None and not is_needed_again(image) and _suits_the_canvas(image):
         return _drawn_pixels(image)
     return np.atleast_3d(np.asarray(stock_result(image, is_only_read=True)))
+
+
+def with_stock_layout(tensor: RecordedTensor) -> RecordedTensor:
+    """For a back end. An image that is not stacked keeps its channels side by side, if it surely had them so."""
+    image = tensor.rows[0] if len(tensor.rows) == 1 and len(tensor.shape) == 3 else None
+    is_interleaved = isinstance(image, RecordedImage) and image.channels > 1 and _laid_out_by(image) in _INTERLEAVING
+    return tensor._replace(channels_last=True) if is_interleaved else tensor
+
+
+def _as_recorded() -> contextlib.AbstractContextManager[Any]:
+    """Nothing is recorded under autocast, but its pixels may be wanted there."""
+    return torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else contextlib.nullcontext()
 
 
 def has_kept_start(image: RecordedImage) -> bool:
@@ -112,7 +126,7 @@ def _afresh(image: RecordedImage) -> tuple[Any, bool]:
 
 def _suits_the_canvas(image: RecordedImage) -> bool:
     """A tensor's strides decide the last bit of some later results, so they have to be known."""
-    if not image.calls or not image.exact or not (image.form == PIL or _is_contiguous(image)):
+    if not image.calls or not image.exact or not (image.form == PIL or _laid_out_by(image) == "to_tensor"):
         return False
     if image.source.as_pil is not None:  # Its pixels have to be taken out of Pillow's memory, and perhaps put back.
         window = image.first_view.window()
@@ -122,12 +136,15 @@ def _suits_the_canvas(image: RecordedImage) -> bool:
     return canvas.can_draw(image)
 
 
-def _is_contiguous(image: RecordedImage) -> bool:
-    """Whether the stock tensor surely is: it comes from ToTensor, and only its values have changed since."""
-    steps = image.steps
-    while image.parent is not None and image.parent.form != PIL:
-        image = image.parent
-    return image.parent is not None and image.calls[-1].name == "to_tensor" and image.steps is steps
+def _laid_out_by(image: RecordedImage) -> str:
+    """The name of the call that made a tensor of it, if only its values have changed since. Else ""."""
+    first = image
+    while first.parent is not None and first.parent.form != PIL:
+        first = first.parent
+    if not first.calls or first.steps is not image.steps or first.channels != image.channels:
+        return ""
+    name, later = first.calls[-1].name, image.calls[len(first.calls) :]
+    return "" if name != "to_tensor" and any(call.name == "contiguous" for call in later) else name
 
 
 def _drawn_pixels(image: RecordedImage) -> np.ndarray:

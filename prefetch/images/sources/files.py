@@ -133,20 +133,24 @@ class Files:
             return None
         return (self.cache and self.cache.of_jpeg(data, source.channels)) or source
 
-    def as_array(self, path: str, *, blue_first: bool) -> np.ndarray | None:
-        """For OpenCV's decoder: all of a plain, upright JPEG in three channels, or None."""
+    def read_whole(self, path: str) -> bytes:
+        """For OpenCV's decoder, which does not call open(). Empty unless it is a file that we may decode."""
         started = time.perf_counter()
         with contextlib.suppress(OSError, ValueError):
-            if not self._may_be_lazy or not has_window_decoder() or not os.path.isfile(path):
-                return None
-            with io.FileIO(path) as file:  # OpenCV does not call open(), which a script may have replaced.
-                data = file.readall() if os.fstat(file.fileno()).st_size <= READ_AT_ONCE else b""
-            self._decoding.stats.read += time.perf_counter() - started
-            source = Jpeg.of(data, True, self._decoding)
-            if source is not None and source.height * source.width <= _MOST_PIXELS and is_surely_upright(data):
-                array = np.empty((source.height, source.width, 3), np.uint8)
-                return array if source.decode(source.whole, array, blue_first=blue_first) else None
-        return None
+            if self._may_be_lazy and has_window_decoder() and os.path.isfile(path):
+                with io.FileIO(path) as file:
+                    data = file.readall() if os.fstat(file.fileno()).st_size <= READ_AT_ONCE else b""
+                self._decoding.stats.read += time.perf_counter() - started
+                return data
+        return b""
+
+    def as_array(self, data: bytes, *, blue_first: bool) -> np.ndarray | None:
+        """All of a plain, upright JPEG in three channels, or None."""
+        source = Jpeg.of(data, True, self._decoding) if data else None
+        if source is None or source.height * source.width > _MOST_PIXELS or not is_surely_upright(data):
+            return None
+        array = np.empty((source.height, source.width, 3), np.uint8)
+        return array if source.decode(source.whole, array, blue_first=blue_first) else None
 
 
 class _Named(io.BytesIO):

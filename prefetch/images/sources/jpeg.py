@@ -138,13 +138,16 @@ class Jpeg(ImageSource):
     def expect(self, window: Window) -> None:
         if self._known is None or not self._known.has(window):
             window = self.whole if self._decodes else window  # So there is never a third time.
-            self._known = KnownWindow(self.height, self.width, window, self._decoded(window))
-            self.keep(self._known, None, self._known.held)
+            self._know(KnownWindow(self.height, self.width, window, self._decoded(window)))
+
+    def _know(self, known: KnownWindow | None) -> None:
+        self.held += (known.held if known else 0) - (self._known.held if self._known else 0)
+        self._known = known
 
     def forget(self) -> None:
+        super().forget()
         if self._decodes < 2:  # Or else it has readers that nobody knows of.
-            super().forget()
-            self._known = None
+            self._know(None)
 
     def read(self, window: Window) -> np.ndarray:
         """Until the batch is packed, more may follow. Once a dataset has shown that, its files are decoded whole."""

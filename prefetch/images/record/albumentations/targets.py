@@ -16,7 +16,7 @@ from .lowerings import Drawn
 _NO_PIXELS = bytes(8)
 
 
-def _replay(image: torch.Tensor, steps: tuple[Drawn, ...], *, is_flat: bool) -> torch.Tensor:
+def through_albumentations(image: torch.Tensor, steps: tuple[Drawn, ...], *, is_flat: bool) -> torch.Tensor:
     array = image.numpy()[0] if is_flat else image.numpy().transpose(1, 2, 0)
     for step in steps:
         array = step(array)
@@ -58,5 +58,5 @@ class Target:
         recorded = self.recorded
         window = recorded.first_view.window()
         source = KnownWindow(recorded.source.height, recorded.source.width, window, recorded.source.read(window).copy())
-        call = Call(_replay, (self.steps,), {"is_flat": self.array.ndim == 2})
+        call = Call(through_albumentations, (self.steps,), {"is_flat": self.array.ndim == 2})
         return recorded._replace(source=source, calls=(call,), names=(*dict.fromkeys(self.names), "ToTensorV2"))

@@ -95,7 +95,9 @@ def for_real(function: Original, tensor: torch.Tensor, args: Sequence[Any], kwar
 
 def stack(recorder: Recorder, tensors: Sequence[Any], *, join: bool = False) -> torch.Tensor | None:
     """torch.stack, or with `join` torch.cat, along the first dimension. None if all are real or they differ."""
-    recordings = [live_tensor_recording(recorder, tensor) for tensor in tensors]
+    for tensor in tensors:  # One that is computed here takes its aliases with it, earlier ones too.
+        live_tensor_recording(recorder, tensor)
+    recordings = [*map(tensor_recording, tensors)]
     first = next((recording.recorded for recording in recordings if recording is not None), None)
     if first is None or (join and len(first.shape) < 4):
         return None

@@ -209,7 +209,7 @@ def _paste(recorder: Recorder, place: Any, source: Any) -> bool:
     if target is None or target.aliases is None or not isinstance(source, Tensor):
         return False
     image = _single(recorder, source) if isinstance(source, LazyTensor) else _copy_of(recorder, source)
-    if image is None or image.aliases is target.aliases:
+    if image is None or target.aliases is None or image.aliases is target.aliases:  # It may just have been computed.
         return False
     aliases, root = target.aliases, target.aliases.recorded
     if root.mixes or len(root.rows) != root.shape[0] or len(root.shape) < 3:
