@@ -265,6 +265,24 @@ def test_recording_that_loses_much_stops_at_once():
     assert 0 < len(_recorded_samples(lambda _: recipe(large), 8, 8)[0]) <= 5
 
 
+def _hidden(image):
+    for top, left in itertools.product(range(0, 224, 16), repeat=2):
+        image[:, top : top + 16, left : left + 8] = 0
+    return image
+
+
+def _shuffled(image):
+    return torch.stack(
+        [image[:, top : top + 16, left : left + 16] for left in range(0, 224, 16) for top in range(0, 224, 16)]
+    )
+
+
+@pytest.mark.parametrize("change", [_hidden, _shuffled])
+def test_hundreds_of_small_calls_outweigh_a_saved_decode(files, change):
+    recipe = v1.Compose([v1.RandomResizedCrop(224), v1.ToTensor(), change])
+    assert 0 < len(_recorded_samples(lambda _: recipe(default_loader(files / "usual.jpg")), 6, 6)[0]) <= 2
+
+
 def test_recording_that_gains_goes_on_past_an_awkward_sample(files):
     large, recipe = photo(1500, 2000), v1.Compose([v1.RandomRotation(10), v1.Resize((99, 99)), v1.ToTensor()])
     usual = v1.Compose([v1.RandomResizedCrop(99), v1.ToTensor()])

@@ -7,13 +7,16 @@ from ..model.view import SUPPORT, View
 from ..ops import colour, homography
 
 # Python's own share, whatever the image's size. By form, PIL and then tensor.
-RECORDING_A_CALL = (18e3, 40e3)
+RECORDING_A_CALL = (18e3, 30e3)
 _A_LIBRARY_CALL = (5e3, 25e3)
 _A_LIBRARY_OP = (15e3, 50e3)  # On top of that.
+_A_CALL_OF_TORCHS = 3e3  # In place of both, since it has no Python.
+MAKING_A_LAZY_TENSOR, COMPUTING_ONE, ERASING = 15e3, 30e3, 30e3
 PASSING_A_CALL_ON = 5e3
 FINISHING_AN_IMAGE = 20e3
 COPYING = 0.4  # A pixel, as are all the numbers below.
 
+_VIEWS = ("__getitem__", "crop", "center_crop", "expand")
 # By op: in the library, and on the canvas.
 _OPS = {"colour": (2, 1), "tone": (3, 1.2), "sharpen": (12, 2), "box_blur": (30, 10), "blur": (30, 30), "warp": (20, 9)}
 _HUE, _NEAREST_WARP, _ANY_OTHER = (30, 4), (2, 3), (2, 1)
@@ -34,6 +37,16 @@ def in_library(before: RecordedImage, after: RecordedImage) -> float:
     """Of the one call between the two."""
     old, last = before.steps[-1], after.steps[-1]
     work, pixels = _A_LIBRARY_CALL[after.form], last.height * last.width
+    if (
+        after.form != PIL
+        and after.calls
+        and not str(getattr(after.calls[-1].function, "__module__", "")).startswith("torchvision")
+    ):
+        work = _A_CALL_OF_TORCHS
+    if len(after.erasures) > len(before.erasures):
+        return work  # It writes just the rectangle.
+    if after.form != PIL and after.calls and after.calls[-1].name in _VIEWS:
+        return work
     if last is old:
         return work + pixels * (COPYING if after.levels is before.levels else _ELEMENTWISE)
     if isinstance(last, Step):

@@ -15,7 +15,9 @@ from torchvision import tv_tensors
 
 from .... import _torch_private as private
 from ...explain.notes import Names
+from ...model import ledger
 from ...model.recorded import Call, RecordedImage, RecordedTensor, WholeBatch
+from ...run import costs
 from ..pillow.lazy_images import ImageRecording, image_recording
 from ..recorder import Recorder, active
 from .recordings import TensorRecording
@@ -146,6 +148,7 @@ def _computed(tensor: torch.Tensor, operation: str) -> torch.Tensor:
 
 def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     """The same object, as an ordinary tensor."""
+    ledger.spend(costs.COMPUTING_ONE)
     value = _computed(tensor, operation)
     if getattr(tensor.__dict__.get(_RECORDING), "shares_value", False):
         return value  # Two objects cannot both become one, so they go on standing in for it.
@@ -199,6 +202,7 @@ def live_tensor_recording(recorder: Recorder, tensor: Any) -> TensorRecording | 
 
 
 def lazy_tensor(recorded: RecordedTensor, names: Names | None = None) -> LazyTensor:
+    ledger.spend(costs.MAKING_A_LAZY_TENSOR)
     recording = TensorRecording(recorded, recorded.names if names is None else names)
     tensor = private.tensor_without_data(_CLASSES[recorded.kind], recorded.shape, dtype=recorded.dtype, device=_CPU)
     private.refuse_data_pointer(tensor)  # C++ code that we cannot catch then raises, and does not crash.

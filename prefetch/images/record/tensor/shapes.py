@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ...._patching import Original
+from ...model import ledger
 from ...model.recorded import Call, RecordedImage, RecordedTensor, Row
 from ...ops import convert, erase, geometry
+from ...run import costs
 from ..recorder import Recorder, Rule, frozen
 from .calls import has_channels, is_plain, laid_out, mapped, stack
 from .lazy_tensors import LazyTensor, tensor_recording
@@ -108,6 +110,7 @@ def _assign(recorder: Recorder, recording: TensorRecording, call: Call) -> Resul
     if not values.is_cpu or (values.ndim == 3 and len(values) > 1 and not has_channels(recorded)):
         return None
     values = values.reshape((1,) * (3 - values.ndim) + values.shape).to(recorded.dtype, copy=True)
+    ledger.spend(costs.ERASING)
     erased = mapped(
         recorder, recorded, with_arguments(erase.erase, *box, values), Call(_assigned, (_slices(*box), values), {})
     )
