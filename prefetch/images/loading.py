@@ -95,6 +95,8 @@ class ImageLoading:
         return _Reading(recorder, wanted)
 
     def end_sample(self) -> None:
+        if self._recorder.batch.is_paused and not self._recorder.living.has_new:
+            return
         self._recorder.end_sample()
         if self._pauses.end_sample():
             self._recorder.pause()

@@ -45,6 +45,10 @@ class Living:
         self._batch_before: list[weakref.ref[Recording]] = []
         self._new_bytes = 0
 
+    @property
+    def has_new(self) -> bool:
+        return bool(self._sample)
+
     def add(self, recording: Recording, images: Iterable[RecordedImage]) -> None:
         self._sample.append(_note_holder(recording, images))
 

@@ -7,7 +7,7 @@ from ..model.view import SUPPORT, View
 from ..ops import colour, homography
 
 # Python's own share, whatever the image's size. By form, PIL and then tensor.
-RECORDING_A_CALL = (18e3, 30e3)
+RECORDING_A_CALL = (32e3, 50e3)
 _A_LIBRARY_CALL = (5e3, 25e3)
 _A_LIBRARY_OP = (15e3, 50e3)  # On top of that.
 _A_CALL_OF_TORCHS = 3e3  # In place of both, since it has no Python.
