@@ -49,14 +49,15 @@ def _next_times(root: Path, recipe: object) -> Iterator[float]:
                     pstats.Stats(profile).dump_stats(f"{os.environ['PROFILE']}.{os.getpid()}")
 
 
-def _worker_times(root: Path, recipe: object) -> Iterator[float]:
-    with CudaPrefetcher(DataLoader(photos(root, recipe), 100, num_workers=1)) as loader:
+def _worker_times(root: Path, recipe: object, size: int = 100) -> Iterator[float]:
+    with CudaPrefetcher(DataLoader(photos(root, recipe), size, num_workers=1)) as loader:
         batches = iter(loader)
-        for _ in range(4):
+        for _ in range(400 // size):
             next(batches)
         while True:
             before = settled_cpu_seconds(own=False)
-            next(batches), next(batches)
+            for _ in range(200 // size):
+                next(batches)
             yield 1000 * (settled_cpu_seconds(own=False) - before) / 200
 
 
@@ -81,6 +82,8 @@ FIGURES = {
     "next": ("CPU time of next(), standard recipe", 30, lambda root: _next_times(root, standard())),
     "next-heavy": ("CPU time of next(), heavy recipe", 15, lambda root: _next_times(root, heavy())),
     "worker": ("Worker CPU an image, standard recipe", 7, lambda root: _worker_times(root, standard())),
+    "worker-8": ("The same at batch 8", 7, lambda root: _worker_times(root, standard(), 8)),
+    "worker-25": ("The same at batch 25", 7, lambda root: _worker_times(root, standard(), 25)),
     "worker-heavy": ("Worker CPU an image, heavy recipe", 5, lambda root: _worker_times(root, heavy())),
     "start": ("Wait at an epoch's start, with seed=", 11, lambda root: _first_waits(root, 0, False)),
     "start-unseeded": ("Wait at an epoch's start, persistent workers", 11, lambda root: _first_waits(root, None, True)),

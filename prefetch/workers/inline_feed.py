@@ -129,8 +129,8 @@ class InlineFeed:
                 return self._receive(batch, value, writer)
         tensors, batch.rebuild = tree.flatten(value, detached=True, waits=self._waits)
         del value
-        from_workers = type(reader.dataset) is DataLoader and reader.dataset.num_workers > 0  # They sent copies.
-        are_new = reader.makes_new_tensors or from_workers
+        from_workers = type(reader.dataset) is DataLoader and reader.dataset.num_workers > 0
+        are_new = reader.makes_new_tensors or (from_workers and self._ring is None)  # Those sent copies.
         batch.packed = pack_in_place(tensors, self._host, stats, reader.images, are_new=are_new)
         return None
 

@@ -101,9 +101,9 @@ def test_an_image_that_the_dataset_keeps_is_not_decoded_every_epoch(folder, deco
 def test_several_computed_views_share_one_decoding(folder, decodings):
     def make(path):
         image = Image.open(path)
-        return [np.array(image.crop((at, at, 20, 20))) for at in range(5)]
+        return [np.array(image.crop((at, at, 20, 20))) for at in range(5)[::-1]], F1.to_tensor(image.crop((0, 0, 9, 9)))
 
-    plan_of(paths_in(folder), make, offload="auto")
+    plan_of(paths_in(folder), make, offload=True)
     assert len(decodings) == 24 + 1  # It takes the first file to find out.
 
 

@@ -20,6 +20,7 @@ from . import draws
 from .datasets import KnownDataset
 
 _CHECKED_SAMPLES = 16
+_A_BATCH, _AN_IMAGE = 300e3, 10e3  # For the ledger.
 
 
 class _Recipe(NamedTuple):
@@ -60,7 +61,7 @@ class WholeBatches:
             torch.set_rng_state(start)
             return None
         rows = WholeBatch(first, views, sources)
-        ledger.save(len(rows) * getattr(first.calls, "work", 0))
+        ledger.save(len(rows) * (getattr(first.calls, "work", 0) - _AN_IMAGE) - _A_BATCH)
         return [lazy_tensor(RecordedTensor((len(rows), *first.shape), first.levels.dtype, rows)), targets]
 
     def _recorded(self, index: int) -> RecordedImage | None:

@@ -21,6 +21,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.PpmImagePlugin import PpmImageFile
 
+from ...._stock_code import StockCode
 from ....monitor.stats import BatchStats
 from ..._private import can_defer_pillow
 from ...model.unhooked import Unhooked
@@ -38,6 +39,7 @@ Contents = tuple[np.ndarray, int]
 _AS_STORED, _AS_RGB = b"stored", b"rgb"
 # Formats in which loading does nothing but decode.
 _PLAIN = (JpegImageFile, PngImageFile, BmpImageFile, PpmImageFile)
+_TAKING_PIXELS = StockCode((Image.Image, "tobytes"), (np, "asarray"))  # Which the dataset itself may never call.
 _LOSSY = ("JPEG", "MPO", "WEBP")
 
 
@@ -218,6 +220,8 @@ class CacheReader:
         return pixels
 
     def _decoded(self, decode: Callable[[bytes], Contents], data: bytes) -> Contents | None:
+        if _TAKING_PIXELS.replaced():
+            return None
         stats, started, before = self._stats, time.perf_counter(), self._stats.decode
         try:
             with Unhooked():
