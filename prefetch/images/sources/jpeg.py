@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, features
-from PIL.JpegImagePlugin import JpegImageFile
+from PIL.JpegImagePlugin import jpeg_factory
 
 from ..._errors import warn
 from ..model import ledger
@@ -173,4 +173,4 @@ class Jpeg(ImageSource):
 
 
 def _info(header: bytes) -> dict[Any, Any]:
-    return JpegImageFile(io.BytesIO(header)).info
+    return jpeg_factory(io.BytesIO(header)).info

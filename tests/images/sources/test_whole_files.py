@@ -11,6 +11,7 @@ from helpers import Pictures, assert_matches_unwrapped, picture
 from jpegs import saved
 from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader
+from torchvision.datasets.folder import default_loader
 from torchvision.transforms import functional as F
 
 from prefetch import CudaPrefetcher
@@ -111,6 +112,12 @@ def test_an_array_of_an_opened_file_comes_from_our_decoder_and_is_the_callers(tm
     loader = loader_of(read, tmp_path / "a.jpg")
     assert assert_matches_unwrapped(lambda: loader, device).decoder == "libjpeg-turbo"
     assert counting.work_of(CudaPrefetcher(loader, "cpu"))["decodes"] == 1
+
+
+def test_a_phone_photo_from_torchvisions_loader_has_pillows_metadata(tmp_path):
+    picture(80, 90).save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[picture(8, 9)])
+    loader = loader_of(lambda path: repr(default_loader(path).info), tmp_path / "a.jpg")
+    assert_matches_unwrapped(lambda: loader)
 
 
 def _both(image):
