@@ -76,16 +76,16 @@ class Living:
 
     def _lighten(self, references: list[weakref.ref[Recording]], allowance: Allowance) -> list[weakref.ref[Recording]]:
         """Gives those that are alive."""
-        living = [(reference, recording) for reference in references if (recording := reference()) is not None]
-        held = [recording.images() for _, recording in living]
+        living = {recording: reference for reference in references if (recording := reference()) is not None}
+        held = [recording.images() for recording in living]
         if heavy := too_heavy([image for images in held for image in images], allowance):
             with Unhooked():
                 lighter = _lighter_values([image for images in held for image in images], heavy)
-                for (_, recording), images in zip(living, held):
+                for recording, images in zip(living, held):
                     self._hold(recording, lighter, images)
                 for source in heavy:
                     source.forget()
-        return [reference for reference, _ in living]
+        return list(living.values())
 
     def _hold(
         self, recording: Recording, lighter: dict[int, RecordedImage | None], images: list[RecordedImage]

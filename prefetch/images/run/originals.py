@@ -62,25 +62,30 @@ class Lightener:
         if self._window.height * self._window.width * source.channels <= allowed:
             pixels = source.read(self._window)
             self._part = KnownWindow(source.height, source.width, self._window, pixels.copy("K"))
+        # If one has to be computed, its steps are not done a second time for the others.
+        self._restarts = self._part is None and all(map(self._way_to, images))
 
     def __call__(self, image: RecordedImage) -> RecordedImage | None:
         """None if there is no such value, and the image has to be computed."""
         if id(image) in self._half_done:
             return None
-        return self._restarted(image) if self._part is None else _on_part(image, self._part, self._window)
+        if self._part is not None:
+            return _on_part(image, self._part, self._window)
+        return self._restarted(image) if self._restarts else None
 
-    def _restarted(self, image: RecordedImage) -> RecordedImage | None:
-        """From the pixels of the first small image on the way to it whose steps no later call has changed.
+    def _way_to(self, image: RecordedImage) -> list[RecordedImage]:
+        """Its values back to the first small one whose steps no later call has changed, if there is one.
 
-        If others branch off later on, it starts there, so that they share all that is computed.
+        If others branch off later on, it ends there, so that they share all that is computed.
         """
         way = [image]
         while (earlier := way[-1].parent) is not None and _starts_with(way[-1].steps, earlier.steps):
             way.append(earlier)
         starts = [at for at, earlier in enumerate(way) if self._can_start(earlier)]
-        if not starts:
-            return None
-        *way, done = way[: 1 + next((at for at in starts if is_needed_again(way[at])), starts[-1])]
+        return way[: 1 + next((at for at in starts if is_needed_again(way[at])), starts[-1])] if starts else []
+
+    def _restarted(self, image: RecordedImage) -> RecordedImage | None:
+        *way, done = self._way_to(image)
         if id(done.calls) not in self._starts:
             self._starts[id(done.calls)] = done.calls, _computed(done)
         if (start := self._starts[id(done.calls)][1]) is None:

@@ -84,6 +84,7 @@ def change_in_place(recorder: Recorder, recording: TensorRecording, recorded: Re
         recorded,
         recorder.notes.named(recording.names, call.function.__name__.strip("_")),
     )
+    recorder.living.add(recording, recorded.images)
     return same(recording, call)
 
 

@@ -110,6 +110,7 @@ def _on_tensor(
     names = recorder.notes.named(recording.names, name)
     if in_place:
         recording.recorded, recording.names = after, names
+        recorder.living.add(recording, after.images)
         return tensor
     if may_be_view:
         return view_of(recording, after, call._replace(function=original), names)
