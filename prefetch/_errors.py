@@ -6,8 +6,9 @@ import errno
 import functools
 import os
 import sys
+import threading
 import warnings
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -68,8 +69,33 @@ def is_out_of_resources(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in codes)
 
 
+def without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    """Those at the inner end stay, since the fault may then be ours."""
+    entries: list[TracebackType] = []
+    while trace is not None:
+        entries.append(trace)
+        trace = trace.tb_next
+    has_others = False
+    for entry in reversed(entries):
+        is_ours = entry.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+        has_others = has_others or not is_ours
+        if not (is_ours and has_others):
+            trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace
+
+
+class _Diverted(threading.local):
+    notes: dict[str, None] | None = None  # If set, this thread's warnings become its keys, and nobody is warned.
+
+
+diverted = _Diverted()
+
+
 def warn(message: str) -> None:
     """Warn at the user's own line."""
+    if diverted.notes is not None:
+        diverted.notes[message] = None
+        return
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ._moved import public
+
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -22,6 +24,7 @@ def _check_choice(name: str, value: Any, *choices: Any) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+@public
 @dataclass(frozen=True)
 class Cache:
     """Keeps decoded samples, so that later epochs open no file.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.data import dataloader as _dataloader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import fetch as _fetch
+from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 
 __all__ = [
@@ -52,6 +54,10 @@ COLLATE_CODE = (
 # How the private attributes of a DataLoader start.
 LOADER_ATTRIBUTES = ("_DataLoader", "_Iterable", "_dataset_kind", "_iterator")
 
+InlineIterator: Any = _dataloader._SingleProcessDataLoaderIter
+WorkersIterator: Any = _dataloader._MultiProcessingDataLoaderIter
+
+pin_batch = _pin_memory.pin_memory
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 is_profiling = torch._C._autograd._profiler_enabled
@@ -111,6 +117,48 @@ def keeps_order(loader: torch.utils.data.DataLoader[Any]) -> bool:
 def reported_length(loader: torch.utils.data.DataLoader[Any]) -> int | None:
     """The length that a stream gave when somebody last asked for the loader's."""
     return getattr(loader, "_IterableDataset_len_called", None)
+
+
+def is_streamed(loader: Any) -> bool:
+    return loader._dataset_kind == _dataloader._DatasetKind.Iterable
+
+
+class Settings(torch.utils.data.DataLoader[Any]):
+    """A plain DataLoader with what torch's iterators would read from another loader, and none of that one's code."""
+
+    multiprocessing_context: Any = None
+    _COPIED = ("dataset", "collate_fn", "drop_last", "generator", "num_workers", "persistent_workers", "pin_memory")
+    _FOR_WORKERS = ("multiprocessing_context", "prefetch_factor", "timeout", "worker_init_fn")
+
+    def __init__(self) -> None:
+        """Empty. Lightning wraps DataLoader's own for a time."""
+
+    def check_worker_number_rationality(self) -> None:
+        """The other loader has done that."""
+
+    def take_from(self, loader: Any) -> Settings:
+        indices, is_batched = loader._index_sampler, loader._auto_collation
+        vars(self).update(
+            {name: getattr(loader, name) for name in (*self._COPIED, "_dataset_kind")},
+            **{name: getattr(loader, name, None) for name in self._FOR_WORKERS},
+            sampler=getattr(loader, "sampler", None) if is_batched else indices,
+            batch_sampler=indices if is_batched else None,
+            batch_size=getattr(indices, "batch_size", None) if is_batched else None,
+            in_order=keeps_order(loader),
+            _IterableDataset_len_called=None,
+            _iterator=None,
+        )
+        return self
+
+    @staticmethod
+    def can_describe(loader: Any) -> bool:
+        """Not for a stream whose own sampler says how many samples to take."""
+        indices = loader._index_sampler
+        if loader._auto_collation and type(indices) is torch.utils.data.BatchSampler:
+            indices = indices.sampler
+        elif loader._auto_collation:
+            indices = None
+        return not is_streamed(loader) or type(indices) in (_dataloader._InfiniteConstantSampler, itertools.count)
 
 
 def copy_of_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> Any:

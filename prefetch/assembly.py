@@ -14,6 +14,7 @@ from .epochs.schedule import Schedule
 from .images import ImageCache, ImageRunner, ImageSetup
 from .readers.base import DataCache, Source
 from .transport.feed import Feed
+from .transport.following import Follower, FollowingPipeline, FollowingStager
 from .transport.pipeline import Pipeline
 from .transport.staging import Stager
 from .transport.stream import Stream
@@ -28,7 +29,13 @@ class Assembly:
         options = source.options
         self._stream = stream
         has_images = source.is_by_sample or options.augment is not None
-        self.images = ImageSetup.of(options, device, may_have_images=has_images)
+        follower = self._follower = stream if isinstance(stream, Follower) else None
+        self.images = ImageSetup.of(options, device, may_have_images=has_images, follows=follower is not None)
+        if follower is not None:
+            self.images = dataclasses.replace(self.images, is_hidden=follower.is_hidden)
+            follower.has_images = has_images and self.images.records
+            follower.no_triton = self.images.no_triton if device.type == "cuda" and follower.has_images else None
+            follower.follow()
         self.cache: DataCache | None = None
         self.runner: ImageRunner | None = None
         self._options = options
@@ -52,7 +59,11 @@ class Assembly:
             cache = self.cache if isinstance(self.cache, ImageCache) else None
             self.images = dataclasses.replace(self.images, cache=cache.index if cache else None)
             self.runner = ImageRunner(self.images.kernels, cache.on_device if cache else None)
-            self._stager = Stager(self._options, self._device, self._stream, self.runner)
+            self._stager = (
+                Stager(self._options, self._device, self._stream, self.runner)
+                if self._follower is None
+                else FollowingStager(self._options, self._follower, self.runner)
+            )
 
     def build(self, source: Source, schedule: Schedule, *, keeps_workers: bool, reads_ahead: bool) -> Pipeline:
         assert self.runner is not None
@@ -72,14 +83,17 @@ class Assembly:
             # On the CPU nothing overlaps, so staging early would only hold memory.
             reads_ahead = reads_ahead and is_async
         else:
-            ring = self._ring_of(depth + 2 if is_async else 1)
+            ring = self._ring_of(depth + 2 if is_async or self._follower else 1)
             skipped = loader.num_workers if source.takes_over and not repeatable else 0
             reads_ahead = reads_ahead and (repeatable or not source.shares_draws)
             feed = InlineFeed(
                 reader, ring, self._stream, skipped and skipped * loader.prefetch_factor, waits=reads_ahead
             )
         self._spare = None
-        self._pipelines.append(Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0))
+        if self._follower is None:
+            self._pipelines.append(Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0))
+        else:
+            self._pipelines.append(FollowingPipeline(feed, self._stager, ring, self._follower, depth if workers else 0))
         return self._pipelines[-1]
 
     def _ring_of(self, slots: int) -> Ring | None:

@@ -33,8 +33,10 @@ from .epochs.seeded import Seeded
 from .epochs.unseeded import Unseeded
 from .monitor.meter import Meter
 from .readers import source_of
+from .readers.base import Inside
 from .readers.checks import Checks
 from .run import Run
+from .transport.following import Follower
 from .transport.pipeline import Pipeline
 from .transport.side_stream import SideStream
 from .transport.stream import NoStream, Stream
@@ -47,11 +49,22 @@ _inherited: list[Assembly | None] = []  # A child must not free its parent's CUD
 class Engine:
     parts: Assembly | None = None
 
-    def __init__(self, loader: Any, options: Options, *, reads_ahead: bool = True, is_quiet: bool = False) -> None:
+    def __init__(
+        self,
+        loader: Any,
+        options: Options,
+        *,
+        reads_ahead: bool = True,
+        is_quiet: bool = False,
+        inside: Inside | None = None,
+        follower: Follower | None = None,
+    ) -> None:
+        """`inside` serves the DataLoaders of a loader that is iterated as it is. A `follower` replaces the device."""
         self._pid = os.getpid()
         self.loader = loader
         self.options = options
-        self.source = source_of(loader, options)
+        self.inside, self.follower = inside, follower
+        self.source = source_of(loader, options, inside)
         self.source.check()
         self.policy: EpochPolicy = Unseeded(loader) if options.seed is None else Seeded(loader, options.seed)
         self.meter = Meter()
@@ -70,16 +83,11 @@ class Engine:
     def start(self) -> Run:
         started = time.perf_counter()
         with self.lock:
-            self.source = source_of(self.loader, self.options)
+            self.source = source_of(self.loader, self.options, self.inside)
             run = self._next_run()
             if self.parts is None:
                 if self.device is None:
-                    self.device = self.options.resolve_device()
-                    self.stream = (
-                        SideStream(self.device, self.options.depth)
-                        if self.device.type == "cuda"
-                        else NoStream(self.device)
-                    )
+                    self.device, self.stream = self._device_and_stream()
                 self.parts = Assembly(self.source, self.device, self.stream, self._closing)
             self.parts.prepare(self.source)
             if self.checks:
@@ -89,6 +97,12 @@ class Engine:
             run.follow(self.launch(self.policy.open(self.source.order())), self.source, self.stream)
             self.meter.begin(time.perf_counter() - started, self.source.workers)
             return run
+
+    def _device_and_stream(self) -> tuple[torch.device, Stream]:
+        if self.follower is not None:
+            return self.follower.destination or torch.device("cpu"), self.follower
+        device = self.options.resolve_device()
+        return device, SideStream(device, self.options.depth) if device.type == "cuda" else NoStream(device)
 
     def _next_run(self) -> Run:
         """With one set of workers, torch starts its one iterator again. With `seed=`, the old one is refused."""
@@ -108,6 +122,8 @@ class Engine:
         """A pipeline that has started on this schedule."""
         assert self.parts is not None
         pipeline, keeps = self._kept, self.policy.keeps_workers and self.source.workers > 0
+        if self.follower is not None:
+            schedule.host_kinds = self.follower.host_kinds
         try:
             if self._copies is not None:
                 self._copies.after_set_epoch()
@@ -138,6 +154,11 @@ class Engine:
             self.policy.forget_workers()
         if pipeline is not None and self.parts is not None:
             self.parts.stop(pipeline)
+
+    def end_workers(self) -> None:
+        """Those that were kept for the next epoch."""
+        with self.lock:
+            self.fail(self._kept)
 
     def set_epoch(self, epoch: int) -> None:
         with self.lock:
@@ -179,7 +200,7 @@ class Engine:
             self._closing.clear()
             if parts is not None:
                 parts.close()
-                self.source = type(self.source)(self.loader, self.options)  # The old one may hold cached rows.
+                self.source = self.source.afresh()  # The old one may hold cached rows.
 
     def __del__(self) -> None:
         if self.parts is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from . import _native
+from ._moved import public
 from ._options import Cache, Options, check_count, checked_device
 from ._torch_private import LOADER_ATTRIBUTES
 from .datasets.generated import Generated
@@ -26,6 +28,7 @@ from .tools.report import Report
 _NOT_FORWARDED = ("__", *LOADER_ATTRIBUTES)
 
 
+@public
 class CudaPrefetcher(DataLoader[Any]):
     """The batches of `loader`, on the device and ahead of time.
 
@@ -117,10 +120,16 @@ class CudaPrefetcher(DataLoader[Any]):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._adapter.close()
 
     def close(self) -> None:
-        """End the workers and free the ring and the cache. A later iter() starts afresh."""
+        """End the workers and free the ring and the cache. A later iter() starts afresh.
+
+        If the loader has a close() of its own, that is called too, which the end of a `with` block does not do.
+        """
+        self._engine.close()
+        if not inspect.isgenerator(self.loader) and callable(own := getattr(self.loader, "close", None)):
+            own()
         self._adapter.close()
 
     def set_epoch(self, epoch: int) -> None:
@@ -138,11 +147,11 @@ class CudaPrefetcher(DataLoader[Any]):
 
     def plan(self) -> Plan:
         """What runs where, and why anything stays on the CPU. Before the first batch it tries one."""
-        return plan_of(self._adapter.loading_engine)
+        return plan_of(self._engine, self._adapter.inner_engine)
 
     def report(self) -> Report:
         """Where the time has gone so far, and what to change."""
-        return report_of(self._adapter.loading_engine)
+        return report_of(self._engine, self._adapter.inner_engine)
 
     @property
     def multiprocessing_context(self) -> Any:
@@ -160,6 +169,11 @@ class CudaPrefetcher(DataLoader[Any]):
             return True
         return name in getattr(self.loader, "__dict__", ()) and not name.startswith(_NOT_FORWARDED)
 
+    def _shows_the_loaders(self, option: str) -> bool:
+        """Whether the loader has a member of this option's name, which we hide only if the option was given."""
+        default = _DEFAULTS.get(option, self)
+        return "loader" in vars(self) and vars(self).get(option) == default and hasattr(self.loader, option)
+
     def __getattr__(self, name: str) -> Any:
         if name == "__dataset":  # Lightning's note of a loader's `dataset` argument.
             return self.dataset
@@ -172,7 +186,7 @@ class CudaPrefetcher(DataLoader[Any]):
         return getattr(self.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "loader" or name in Options.__dataclass_fields__:
+        if name == "loader" or (name in Options.__dataclass_fields__ and not self._shows_the_loaders(name)):
             raise AttributeError(f"{name} is fixed when a CudaPrefetcher is made; make another")
         if name == "dataset" and "loader" in vars(self):
             self.loader.dataset = value
@@ -194,6 +208,30 @@ class CudaPrefetcher(DataLoader[Any]):
             self.load_state_dict(saved["state"])
 
 
+_DEFAULTS = dict(CudaPrefetcher.__init__.__kwdefaults__ or {})
+
+
+class _Option:
+    """The wrapper's dict keeps the option itself, for Lightning."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: CudaPrefetcher | None, owner: type | None = None) -> Any:
+        if wrapper is None or self._name not in vars(wrapper):
+            raise AttributeError(self._name)
+        return (
+            getattr(wrapper.loader, self._name) if wrapper._shows_the_loaders(self._name) else vars(wrapper)[self._name]
+        )
+
+    def __set__(self, wrapper: CudaPrefetcher, value: Any) -> None:
+        setattr(wrapper.loader, self._name, value)
+
+
+for _name in Options.__dataclass_fields__.keys() - {"device"}:
+    setattr(CudaPrefetcher, _name, _Option(_name))
+
+
 def _prepare(prepare: Callable[..., Any], dataloader: Any, *arguments: Any, **named: Any) -> Any:
     """Accelerate prepares the wrapped loader, and we wrap the result."""
     if not isinstance(dataloader, CudaPrefetcher):
@@ -201,7 +239,7 @@ def _prepare(prepare: Callable[..., Any], dataloader: Any, *arguments: Any, **na
     if not is_data_loader(dataloader.loader):
         raise TypeError("Accelerate can shard only a DataLoader; leave this CudaPrefetcher out of prepare()")
     prepared = CudaPrefetcher(prepare(dataloader.loader, *arguments, **named), **vars(dataloader._options))
-    if dataloader.seed is not None and dataloader._engine.policy.position.upcoming() != (0, 0):
+    if dataloader._options.seed is not None and dataloader._engine.policy.position.upcoming() != (0, 0):
         prepared.load_state_dict(dataloader.state_dict())
     return prepared
 
@@ -209,7 +247,7 @@ def _prepare(prepare: Callable[..., Any], dataloader: Any, *arguments: Any, **na
 def _skip_first_batches(skip: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
     if not isinstance(dataloader, CudaPrefetcher):
         return skip(dataloader, num_batches)
-    if dataloader.seed is None:
+    if dataloader._options.seed is None:
         return CudaPrefetcher(skip(dataloader.loader, num_batches), **vars(dataloader._options))
     # The order is the engine's own, so the same engine starts its epoch later.
     later = object.__new__(type(dataloader))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -58,10 +59,17 @@ class Run:
 
     def follow(self, pipeline: Pipeline, source: Source, stream: Stream) -> None:
         self._pipeline, self._source, self._stream, self._taken = pipeline, source, stream, 0
+        self.schedule, self._last_pipeline = pipeline.schedule, weakref.ref(pipeline)
 
     @property
     def is_running(self) -> bool:
         return self._pipeline is not None
+
+    @property
+    def processes(self) -> list[Any]:
+        """Persistent workers outlast the epoch."""
+        pipeline = self._last_pipeline()
+        return [] if pipeline is None else pipeline.feed.processes()
 
     @property
     def has_delivered(self) -> bool:

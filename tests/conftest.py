@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import simulated_gpu
 import torch
-from helpers import failed_checks, write_folder
+from helpers import failed_checks, photo, write_folder
 
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
     simulated_gpu.prepare()
@@ -65,3 +65,13 @@ def device(request):
 def folder(tmp_path_factory):
     """An ImageFolder of 24 small JPEGs."""
     return write_folder(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """An ImageFolder of 12 JPEGs of ImageNet's size, for which recording always pays."""
+    root = tmp_path_factory.mktemp("photos")
+    for number in range(12):
+        (root / f"class{number % 3}").mkdir(exist_ok=True)
+        photo(375 - number, 500, number).save(root / f"class{number % 3}" / f"{number}.jpg")
+    return root

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from .._moved import public
+
 Column = np.ndarray | torch.Tensor
 
 
@@ -90,6 +92,7 @@ def _reopen(path: str, offset: int, start: int, shape: Any, dtype: np.dtype, str
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r", offset), start, strides)
 
 
+@public
 class ArrayDataset(Dataset[Any]):
     """A dataset over tensors, NumPy arrays, memory-mapped files or DataFrame columns.
 

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from .._moved import public
 from .._options import check_count
 
 
+@public
 class Generated(IterableDataset[Any]):
     """Batches made by `sample(generator)`, which should draw from it and build on `generator.device`.
 

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .._errors import warn
 from .._machine import rank_and_world
+from .._moved import public
 from .._options import check_count
 from .._seeding import key_of
 
@@ -55,6 +56,7 @@ def _shuffled(samples: Iterator[Any], size: int, draws: random.Random) -> Iterat
     yield from buffer
 
 
+@public
 class Sharded(IterableDataset[Any]):
     """Each sample of `sources` once an epoch, over all ranks and workers.
 

@@ -6,8 +6,13 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 # Yields (index, batches): what to give the dataset, and how many batches that is.
 Indices = Iterator[tuple[Any, int]]
+
+# Tells the images of a batch from its masks: a tensor's dtype, and its number of dimensions.
+Kind = tuple[torch.dtype, int]
 
 _serials = itertools.count()
 
@@ -34,6 +39,8 @@ class Task(NamedTuple):
     index: Any
     batches: int  # 0 marks the end of the epoch.
     error: Exception | None = None  # What the sampler raised in place of an index.
+    # For transport/following.py: if the GPU is to finish this batch's tensors, the kinds that it is not to.
+    host_kinds: frozenset[Kind] | None = None
 
     @property
     def is_work(self) -> bool:
@@ -46,6 +53,7 @@ class Schedule:
         self.worker_seed = worker_seed
         # Gives what the next epoch will probably be, without touching the user's objects.
         self.guess_next: Callable[[], Schedule | None] = lambda: None
+        self.host_kinds: Callable[[], frozenset[Kind] | None] = lambda: None
         self._indices: Indices | None = indices
         self._number = epoch.start
         self._streamed = 0
@@ -65,7 +73,12 @@ class Schedule:
         except Exception as error:  # It waits for its turn, so that the batches before it are delivered.
             return Task(self.epoch, self._number, None, 1, error)
         self._number += batches
-        return Task(self.epoch, self._number - batches, index, batches)
+        return Task(self.epoch, self._number - batches, index, batches, None, self.host_kinds())
+
+    def pull_aside(self) -> Task | None:
+        """The next task that is work, for somebody who will not do it. The end of the epoch is left for pull()."""
+        found = None if self._indices is None else next(self._indices, None)
+        return found and Task(self.epoch, self._number, *found)
 
     def end(self) -> Task:
         """Called from outside for a stream, whose end only its reader can see."""

@@ -11,7 +11,6 @@ from typing import Any
 from .._options import Options, checked_device
 from .._patching import Hook, hook_for_good
 from .._torch_private import keeps_order
-from ..engine import Engine
 from .adapter import Adapter
 from .own_state import load_own_state, own_state
 
@@ -33,9 +32,7 @@ class PreparedAdapter(Adapter):
         if options.device is None:
             device = getattr(loader, "device", None) or _device_of_state(loader)
             options = dataclasses.replace(options, device=device and checked_device(device))
-        self.engine = Engine(
-            loader.base_dataloader if self._takes_over else loader, options, reads_ahead=self._takes_over
-        )
+        super().__init__(loader.base_dataloader if self._takes_over else loader, options, reads_ahead=self._takes_over)
 
     def iterate(self) -> Iterator[Any]:
         return self._iterate_shard() if self._takes_over else super().iterate()

@@ -5,22 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from .._native import has_ring
 from .._options import Options
 from ..engine import Engine
+from ..readers.base import is_plain_loader
+from ..readers.hosted import is_stateful_data_loader
+from ..serving.inside import LoaderServer
 
 
 class Adapter:
-    def __init__(self, loader: Any, options: Options) -> None:
-        self.engine = Engine(loader, options)
+    _inside: LoaderServer | None = None
+
+    def __init__(
+        self, loader: Any, options: Options, *, reads_ahead: bool = True, takes_gpu_tensors: bool = False
+    ) -> None:
+        if (
+            type(loader) not in (list, tuple)
+            and not (is_plain_loader(loader) and has_ring())
+            and not is_stateful_data_loader(loader)
+        ):
+            self._inside = LoaderServer(loader, options, takes_gpu_tensors=takes_gpu_tensors)
+            options = self._inside.outer_options(options)
+        self.engine = Engine(loader, options, reads_ahead=reads_ahead, inside=self._inside)
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
         return True
 
     @property
-    def loading_engine(self) -> Engine:
-        """The engine that reads the dataset, for plan() and report()."""
-        return self.engine
+    def inner_engine(self) -> Engine | None:
+        """The one that reads the dataset underneath the loader's own code, if any."""
+        return None if self._inside is None else self._inside.prospect(self.engine.loader)
 
     def iterate(self) -> Iterator[Any]:
         return self.engine.start()
@@ -36,3 +51,5 @@ class Adapter:
 
     def close(self) -> None:
         self.engine.close()
+        if self._inside is not None:
+            self._inside.close()

@@ -22,7 +22,7 @@ class OwnStateAdapter(Adapter):
         return all(callable(getattr(type(loader), name, None)) for name in ("state_dict", "load_state_dict"))
 
     def __init__(self, loader: Any, options: Options) -> None:
-        self.engine = Engine(loader, options, reads_ahead=False)
+        super().__init__(loader, options, reads_ahead=False)
 
     def state_dict(self) -> dict[str, Any]:
         return own_state(self.engine)

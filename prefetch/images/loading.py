@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from .._patching import Hooks
 from ..monitor.stats import BatchStats
-from .record import hooks
+from .record import hooks, timm
 from .record.augment import Augment
 from .record.pauses import Pauses
 from .record.recorder import Recorder, Settings, Stack, active
+from .record.tensor.padded_batches import NewBatches
 from .record.torchvision.datasets import KnownDataset, has_arrays, is_known
 from .record.torchvision.whole_batches import WholeBatches
 from .run.device import DIFFERS
+from .run.either import EitherBackend
 from .setup import ImageSetup
 from .sources.cache.reader import CacheReader
 from .sources.files import Files
@@ -54,11 +59,18 @@ class ImageLoading:
         )
         self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache)
         settings = Settings(
-            setup.no_offload, setup.exact, setup.exact, options.offload is True, hooks.TENSOR_RULES, setup.draws
+            setup.no_offload,
+            setup.exact,
+            not setup.exact,
+            setup.exact,
+            options.offload is True,
+            hooks.TENSOR_RULES,
+            setup.draws,
         )
         self._recorder = Recorder(settings, self._files)
         self._pauses = Pauses(is_allowed=self._augment is None and cache is None and options.offload is not True)
         self._has_seen_images = False
+        self._reaches_cache = True  # Whether this batch is finished where the cache keeps its pixels.
         self._whole_batches: WholeBatches | None = None
 
     def indexed(self, dataset: Any) -> Any:
@@ -76,7 +88,16 @@ class ImageLoading:
 
     def whole_batch(self, indices: Sequence[int]) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
-        return self._whole_batches.make(indices) if self._whole_batches and self._recorder.records else None
+        is_possible = self._recorder.records and self._reaches_cache
+        return self._whole_batches.make(indices) if self._whole_batches and is_possible else None
+
+    def finish_where(self, host_kinds: frozenset[tuple[torch.dtype, int]] | None) -> None:
+        """Before recording(), with what the task says."""
+        if isinstance(backend := self._setup.backend, EitherBackend):
+            is_for_device = backend.start_batch(host_kinds)
+            self._recorder.record_for(device=is_for_device)
+            cache = self._setup.cache
+            self._reaches_cache = cache is None or cache.on_host or (is_for_device and not host_kinds)
 
     def recording(self, stats: BatchStats, stack: Stack, *, needs_stack: bool = True) -> _Reading:
         """A context in which one batch is read and collated, with the hooks in place for this thread."""
@@ -93,6 +114,20 @@ class ImageLoading:
             wanted.append(hooks.COLLATING)
         recorder.start_batch(stats, stack, is_paused=is_paused)
         return _Reading(recorder, wanted)
+
+    def before_samples(self, dataset: Any, collate: Any) -> None:
+        """Inside recording(), for a collate function of the user's."""
+        self._recorder.batch.ends_in_collate = timm.last_transform(dataset, collate)
+
+    def collated(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        recorder = self._recorder
+        mode = NewBatches.for_samples_of(recorder) if recorder.records else None
+        recorder.batch.is_collating = True
+        try:
+            with mode or contextlib.nullcontext():
+                return collate(samples)
+        finally:
+            recorder.batch.is_collating = False
 
     def end_sample(self) -> None:
         if self._recorder.batch.is_paused and not self._recorder.living.has_new:

@@ -40,7 +40,7 @@ def pack_images(
                 leaves[at] = tensor.real_tensor()
             else:
                 leaves[at] = waiting[at] = recorded
-            if recorded is not None and setup.exact and setup.device.type == "cpu":
+            if recorded is not None and setup.exact and (setup.follows or setup.device.type == "cpu"):
                 leaves[at] = waiting[at] = with_stock_layout(recorded)
     style = setup.options.dtype, setup.options.memory_format
     restyled = None if style == (None, None) or setup.has_batch_transform else image_places(leaves)

@@ -5,6 +5,8 @@
 | A GPU with Triton      | in kernels on the side stream       | every step                       |
 | A GPU without it       | in the worker, on the native canvas | every step                       |
 | The CPU, or any other  | in the worker, on the native canvas | steps that are exact bit for bit |
+| Wherever the script    | in either, as each task says        | steps that are exact bit for bit |
+| takes its batches      |                                     |                                  |
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from .record.torchvision.datasets import is_known
 from .run import canvas
 from .run.backend import Backend
 from .run.device import DeviceBackend
+from .run.either import EitherBackend
 from .run.native import NativeBackend
 from .sources.cache.index import CacheIndex
 from .sources.cache.owner import ImageCache
@@ -43,9 +46,13 @@ class ImageSetup:
     kernels: Shortcut
     draws: Shortcut = field(default_factory=lambda: Shortcut("they make their own draws, which is slower"))
     cache: CacheIndex | None = None
+    follows: bool = False  # Whether the batches are to seem to be on the CPU. `device` is then only a first guess.
+    is_hidden: bool = False  # Whether the script does not know of us, so that its errors are to stay as they are.
 
     @staticmethod
-    def of(options: Options, device: torch.device, *, may_have_images: bool = True) -> ImageSetup:
+    def of(
+        options: Options, device: torch.device, *, may_have_images: bool = True, follows: bool = False
+    ) -> ImageSetup:
         """Asking Triton takes a second, which a loader that is known to have no images is spared."""
         is_gpu = device.type == "cuda"
         if options.offload is False:
@@ -56,16 +63,21 @@ class ImageSetup:
             reason = "no GPU is in use, and cuda-prefetch was built without its image code; see docs/install.md"
         records = not reason or options.augment is not None
         no_triton = _triton.why_not(device) if is_gpu and may_have_images and records else ""
-        exact = not is_gpu and options.offload is not True
+        exact = (follows or not is_gpu) and options.offload is not True
         kernels = Shortcut("images are augmented one by one, which is much slower")
-        backend: Backend = NativeBackend(exact, is_asked_for=not exact or options.augment is not None)
-        no_decoding = ""
-        if is_gpu and not no_triton:
+        native = NativeBackend(exact, is_asked_for=not exact or options.augment is not None)
+        backend: Backend = native
+        if follows and not no_triton:
+            backend = EitherBackend(native, DeviceBackend(kernels))
+        elif is_gpu and not no_triton:
             backend = DeviceBackend(kernels)
-            no_decoding = _missing_for_gpu_decoding() if options.decode == "gpu" and may_have_images and records else ""
+        wants_decoding = options.decode == "gpu" and is_gpu and not no_triton and may_have_images and records
+        no_decoding = _missing_for_gpu_decoding() if wants_decoding else ""
         sent = replace(options, batch_transform=None)
         has_transform = options.batch_transform is not None
-        return ImageSetup(sent, device, has_transform, reason, no_triton, no_decoding, exact, backend, kernels)
+        return ImageSetup(
+            sent, device, has_transform, reason, no_triton, no_decoding, exact, backend, kernels, follows=follows
+        )
 
     @property
     def records(self) -> bool:
@@ -74,7 +86,7 @@ class ImageSetup:
     @property
     def in_worker(self) -> bool:
         """Whether the process that loads a batch also finishes its images, which leaves the device nothing to do."""
-        return isinstance(self.backend, NativeBackend)
+        return isinstance(self.backend, NativeBackend) or self.device.type != "cuda"
 
     @property
     def decodes_on_gpu(self) -> bool:

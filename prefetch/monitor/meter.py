@@ -32,6 +32,11 @@ class Meter:
         self._seen: Any = None
         self._recent: deque[tuple[float, float, int | None, float, float, bool]] = deque(maxlen=TRACED_BATCHES)
 
+    @property
+    def in_next(self) -> float:
+        """The seconds that the caller spent inside iter() and next(), but for the first start."""
+        return self.waited + self.later_starts
+
     def begin(self, seconds: float, workers: int) -> None:
         self._in_iter, self._returned, self.workers = seconds, 0.0, workers
 
@@ -63,6 +68,7 @@ class Meter:
         total.decode += stats.decode
         total.transform += stats.transform
         total.decoders |= stats.decoders
+        total.decodes_windows |= stats.decodes_windows
         if stats.transforms != self._seen:
             self._seen = stats.transforms
             for name, placements in stats.transforms.items():

@@ -12,6 +12,7 @@ Placement = tuple[str, str]
 DEVICE = "device"
 CPU = "cpu"  # On the CPU, and holding nothing else there.
 HELD = "held"  # On the CPU though it could have moved. The reason names the edit that frees it.
+BESIDE = "beside"  # On the CPU, but with no work on pixels.
 
 
 TRACED_BATCHES = 200  # How far back a timeline goes.
@@ -37,6 +38,7 @@ class BatchStats:
     # In the order of their first call.
     transforms: dict[str, set[Placement]] = field(default_factory=dict)
     decoders: set[str] = field(default_factory=set)
+    decodes_windows: bool = False  # Whether only a part of some image was decoded.
     failures: list[tuple[str, str]] = field(default_factory=list)  # (sample, message)
     warnings: list[str] = field(default_factory=list)  # For the main process to give.
     samples: int = 0
@@ -60,7 +62,8 @@ class BatchStats:
     def place(self, name: str, where: str, reason: str = "") -> None:
         self.transforms.setdefault(name, set()).add((where, reason))
 
-    def add_decoding(self, decoder: str, started: float) -> None:
+    def add_decoding(self, decoder: str, started: float, *, is_window: bool = False) -> None:
+        self.decodes_windows |= is_window
         self.decode += time.perf_counter() - started
         self.decoders.add(decoder)
 

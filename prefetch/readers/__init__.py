@@ -6,7 +6,7 @@ from typing import Any
 
 from .._native import has_ring
 from .._options import Options
-from .base import Source
+from .base import Inside, Source
 from .generated import GeneratedSource
 from .hosted import HostedSource
 from .map import MapSource
@@ -18,6 +18,6 @@ from .stream import StreamSource
 _SOURCES: tuple[type[Source], ...] = (GeneratedSource, RowsSource, StreamSource, MapSource, HostedSource, OpaqueSource)
 
 
-def source_of(loader: Any, options: Options) -> Source:
+def source_of(loader: Any, options: Options, inside: Inside | None = None) -> Source:
     kinds = (kind for kind in _SOURCES if has_ring() or not kind.needs_ring)
-    return next(kind for kind in kinds if kind.accepts(loader, options))(loader, options)
+    return next(kind for kind in kinds if kind.accepts(loader, options))(loader, options, inside)

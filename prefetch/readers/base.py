@@ -17,7 +17,7 @@ from .._errors import WarnOnce
 from .._options import Options
 from .._seeding import OwnDraws, generators_of, seed_globals
 from .._stock_code import StockCode, is_stock
-from .._torch_private import ITERATION, LOADER_CODE
+from .._torch_private import ITERATION, LOADER_CODE, Settings
 from ..epochs.order import Order
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageCache, ImageSetup
@@ -43,6 +43,27 @@ class DataCache(Protocol):
     def bytes(self) -> int: ...
 
     def close(self) -> None: ...
+
+
+class Inside(Protocol):
+    """A context in which the DataLoaders that a loader's own code iterates get our workers."""
+
+    is_expected: bool  # Whether the loader can be seen to have one.
+    gives_new_tensors: bool  # Whether all that the loader yields is known to be nobody else's.
+
+    @property
+    def why_not(self) -> str:
+        """Why none has been served, or ""."""
+
+    def start(self, device: torch.device) -> None:
+        """With the place for which the loader's batches are bound."""
+
+    def check_served(self) -> None:
+        """After a batch. Raises if there is an option that cannot do without."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
 
 
 class Reader:
@@ -78,14 +99,22 @@ class Reader:
 
 
 class Source:
-    description: str  # For plan().
     takes_over = False  # Our workers run the loader's dataset and collate function.
     needs_ring = False
     is_by_sample = False  # Python code runs for each sample.
 
-    def __init__(self, loader: Any, options: Options) -> None:
+    def __init__(self, loader: Any, options: Options, inside: Inside | None = None) -> None:
         self.loader = loader
         self.options = options
+        self.inside = inside
+
+    def afresh(self) -> Source:
+        return type(self)(self.loader, self.options, self.inside)
+
+    @property
+    def description(self) -> str:
+        """For plan()."""
+        raise NotImplementedError
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
@@ -148,10 +177,18 @@ def is_data_loader(loader: Any) -> bool:
     return issubclass(type(loader), DataLoader)  # Accelerate's loaders fool isinstance.
 
 
+def why_torch_must_read(dataset: Any) -> str:
+    """Why our workers cannot take the place of torch's, or ""."""
+    if isinstance(dataset, (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)):
+        return "torch seeds and shards a DataPipe in a way of its own"
+    return (replaced := _LOADER_CODE.replaced()) and f"{replaced} has been replaced, and our workers would skip it"
+
+
 def is_plain_loader(loader: Any) -> bool:
     """Whether we know all that iterating this loader does."""
-    pipes = (torch.utils.data.IterDataPipe, torch.utils.data.MapDataPipe)
-    if not is_data_loader(loader) or isinstance(loader.dataset, pipes) or _LOADER_CODE.replaced():
+    if not is_data_loader(loader) or why_torch_must_read(loader.dataset):
         return False
+    if type(loader) is Settings:
+        return True
     is_inherited = all(getattr(type(loader), name) is getattr(DataLoader, name) for name in ITERATION)
     return is_inherited and is_stock(loader, *ITERATION)

@@ -31,6 +31,7 @@ from .stream import Cursor
 _WORKERS_STATS = (
     "transforms",
     "decoders",
+    "decodes_windows",
     "warnings",
     "kept_exact",
     "samples",
@@ -56,9 +57,9 @@ class HostedSource(OpaqueSource):
     def accepts(loader: Any, options: Options) -> bool:
         return is_stateful_data_loader(loader) and options.augment is None
 
-    def __init__(self, loader: Any, options: Options) -> None:
-        super().__init__(loader, options)
-        self.description = f"sample by sample, in the {type(loader).__name__}'s own way"
+    @property
+    def description(self) -> str:
+        return f"sample by sample, in the {type(self.loader).__name__}'s own way"
 
     def check(self) -> None:
         Source.check(self)

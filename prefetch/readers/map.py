@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Subset
 
 from .._errors import WarnOnce, is_out_of_resources
 from .._machine import size_text
 from .._options import Options
 from .._seeding import OwnDraws, set_epoch_seed
+from .._torch_private import is_streamed
 from ..datasets.known import inherits
 from ..epochs.order import Order, Sampled
 from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_sampler
@@ -34,7 +35,7 @@ class MapSource(Source):
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
-        return is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+        return is_plain_loader(loader) and not is_streamed(loader)
 
     def check(self) -> None:
         loader = self.loader
@@ -82,6 +83,7 @@ class MapReader(SampleReader):
 
     def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         self._announce(task.epoch)
+        self._loading.finish_where(task.host_kinds)
         with (
             self._batch_draws(task.epoch, task.epoch.key, task.number) as augment,
             self._loading.recording(stats, self._stack, needs_stack=self._needs_stack),

@@ -65,7 +65,7 @@ class HookedReader(Reader):
     def _named(self, error: Exception, index: Any = None) -> Exception:
         """The error, with the name of the image file that it is about, if any."""
         path = self._loading.path_of(error)
-        if path is None or is_out_of_resources(error):
+        if path is None or self.images.is_hidden or is_out_of_resources(error):
             return error
         sample = "" if index is None else f" (sample {index})"
         return about_file(
@@ -107,14 +107,17 @@ class SampleReader(HookedReader):
 
     def _collated(self, task: Task, stats: BatchStats, writer: Room | None, augment: OwnDraws | None) -> Any:
         started, itemised = time.perf_counter(), stats.itemised()
+        is_default = self._collate is default_collate
+        if not is_default and augment is None:
+            self._loading.before_samples(self.dataset, self._collate)
         data = self._data(task, stats, augment)
         read = time.perf_counter()
         stats.dataset += read - started - (stats.itemised() - itemised)
         itemised = stats.itemised()
         # Another collate_fn might keep what it stacked, and the slot will be used again.
-        self._slot = writer if self._collate is default_collate else None
+        self._slot = writer if is_default else None
         try:
-            batch = self._collate(data)
+            batch = self._collate(data) if is_default else self._loading.collated(self._collate, data)
         finally:
             self._slot = None
             stats.collate += time.perf_counter() - read - (stats.itemised() - itemised)

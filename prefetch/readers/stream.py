@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from .._errors import WarnOnce
 from .._options import Options
 from .._seeding import key_of
-from .._torch_private import reported_length
+from .._torch_private import is_streamed, reported_length
 from ..datasets.sharded import Sharded
 from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
@@ -29,7 +29,7 @@ class StreamSource(Source):
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
-        return is_plain_loader(loader) and isinstance(loader.dataset, IterableDataset)
+        return is_plain_loader(loader) and is_streamed(loader)
 
     def order(self) -> Order:
         return Repeated(self.loader.batch_size, worker_count=max(self.loader.num_workers, 1))
@@ -97,6 +97,7 @@ class StreamReader(SampleReader):
 
     def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         epoch = task.epoch
+        self._loading.finish_where(task.host_kinds)
         with (
             self._batch_draws(epoch, *self._cursor.key_and_number(epoch, self.worker)) as augment,
             self._loading.recording(stats, self._stack, needs_stack=self._needs_stack),

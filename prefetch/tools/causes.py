@@ -44,6 +44,9 @@ class Evidence:
     can_cache: bool = False  # cache= would take this loader, and would hold its images.
     can_decode_on_gpu: bool = False
     unseen: str = ""  # What in the dataset cannot be checked for edits.
+    is_served: bool = False  # The DataLoader is inside another loader, whose own code
+    own_code: float = 0.0  # takes this share of the time in next().
+    out_of_sight: str = ""  # What the loader is, if it is iterated as it is.
 
 
 def causes(facts: Evidence) -> list[Advice]:
@@ -67,6 +70,8 @@ def causes(facts: Evidence) -> list[Advice]:
             if facts.has_seed
             else "Pass seed= to CudaPrefetcher, so that workers read on into the next"
         )
+        if facts.is_served or facts.out_of_sight:
+            way = "Give its DataLoader persistent_workers=True, or let the epoch be longer"
         if facts.unseen:
             way = (
                 f"The workers start again because the dataset holds {facts.unseen}, which cannot be checked for "
@@ -74,6 +79,14 @@ def causes(facts: Evidence) -> list[Advice]:
             )
         text = f"{facts.starting:.0%} of the time goes to waiting for each epoch's first batch. {way}."
         add(0 if facts.starting > facts.waiting / 2 else 8, "epoch-start", text, without(facts.starting))
+
+    if facts.out_of_sight and facts.cpu < facts.busy / 2:  # It may wait for workers, a server or anything else.
+        text = f"The time goes to waiting for {facts.out_of_sight}. Give it more workers, or profile it."
+        add(1, "opaque-loader", text, 1.0)
+        return [advice for _, advice in sorted(found, key=lambda item: item[0])]
+    if facts.own_code > 0.3:
+        text = f"The loader's own code, after its DataLoader, takes {facts.own_code:.0%} of the time in next()."
+        add(1 if facts.own_code > 0.5 else 7, "slow-loader-code", text, without(facts.own_code))
 
     # Time off the CPU is spent waiting for a core or for storage. If the kernel does not say which, go by the load.
     queued, is_loaded = min(facts.queued / busy, 0.99), facts.cores_used > 0.6 * facts.cores
@@ -107,7 +120,8 @@ def causes(facts: Evidence) -> list[Advice]:
         text = f"The dataset's own code takes {share['dataset']:.0%} of the loading time. Profile its __getitem__"
         add(7, "slow-dataset", f"{text}.", without(share["dataset"]))
     elif share["collate"] > 0.3:
-        text = f"Collating takes {share['collate']:.0%} of the loading time. Move its arithmetic to batch_transform=."
+        way = "Profile the collate function" if facts.is_served else "Move its arithmetic to batch_transform="
+        text = f"Collating takes {share['collate']:.0%} of the loading time. {way}."
         add(7, "slow-collate", text, without(share["collate"]))
 
     if facts.cpu_transforms and share["transform"] > 0.2:

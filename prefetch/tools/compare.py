@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from .._intercepting import Serving, serve_nothing
 from .._options import Cache, check_count
 from .._seeding import OwnDraws
-from .._torch_private import copy_of_loader
+from .._torch_private import Settings, copy_of_loader
 from ..epochs.samplers import length_of, rehearsal_of, samplers_in
 from ..images import Bounds, image_places
 from ..prefetcher import CudaPrefetcher
 from ..readers.base import is_plain_loader
+from ..serving.inside import loader_inside, why_not_servable
+from ..serving.server import why_not_served
 from ..transport import tree
+from .inquiry import plan_of
 from .plan import Plan
 from .timing import queued_batches, time_batches
 
@@ -49,6 +53,7 @@ class Comparison:
     wrapped_seconds: float
     plan: Plan
     left_out: tuple[str, ...]
+    _owner: str = ""
 
     def __repr__(self) -> str:
         if not self.matches:
@@ -56,12 +61,15 @@ class Comparison:
         elif self.largest_difference:
             verdict = f"All {self.batches} batches match, with their pixels within the documented bounds."
         else:
-            verdict = f"All {self.batches} batches are identical."
+            verdict = (
+                f"All {self.batches} batches are identical." if self.batches != 1 else "The one batch is identical."
+            )
         speeds = (
             f"Unwrapped: {1 / self.stock_seconds:,.1f} batches a second. Wrapped: {1 / self.wrapped_seconds:,.1f}, "
             f"which is {self.stock_seconds / self.wrapped_seconds:.2f}x."
         )
         notes = [f"{name}= was left out, since it is meant to change the batches." for name in self.left_out]
+        notes += [f"This is the DataLoader alone, without the {self._owner}'s own code."] * bool(self._owner)
         return "\n".join(
             [f"{verdict} Largest difference: {self.largest_difference:.3g}.", speeds, *notes, f"\n{self.plan}"]
         )
@@ -132,23 +140,78 @@ def _pairs(sides: list[Any], generators: list[torch.Generator], count: int) -> I
         yield from itertools.zip_longest(stock, wrapped, fillvalue=_END)
 
 
-def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Comparison:
+class _Owner:
+    """Stands for a loader's own code, so that its DataLoader is served as it would be underneath that."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+
+class _Stock(_Owner):
+    """Even in a program whose DataLoaders are all served."""
+
+    def __iter__(self) -> Iterator[Any]:
+        with Serving(serve_nothing):
+            return iter(self.loader)
+
+
+class _Found(BaseException):
+    pass
+
+
+def _settings_inside(loader: Any) -> Settings:
+    """If no attribute shows its DataLoader, the loader is run until it starts one."""
+    inner, reason = loader_inside(loader), "it iterates no DataLoader"
+
+    def stop(kind: type, started: Any) -> None:
+        raise _Found(why_not_served(kind, started), started)
+
+    if inner is not None:
+        reason = why_not_servable(inner)
+    elif isinstance(loader, Iterator):
+        reason = "an iterator gives its batches only once"
+    elif isinstance(loader, Iterable):
+        try:
+            with Serving(stop), OwnDraws(0, once=True):
+                next(iter(loader), None)
+        except _Found as found:
+            reason, inner = found.args
+    if reason:
+        raise TypeError(
+            f"compare cannot run a {type(loader).__name__} both ways, because {reason}. Give it a plain DataLoader, "
+            "or a loader that has one inside."
+        )
+    return Settings().take_from(inner)
+
+
+def compare(loader: Iterable[Any], batches: int = 20, **options: Any) -> Comparison:
     """Check on your own data that wrapping keeps the batches, and see what it gains. The result is printed too.
 
     The global random generators and the loader's position are left as they were.
 
     Args:
-        loader: A plain DataLoader, or a CudaPrefetcher around one, whose options are then used.
+        loader: A DataLoader, or a CudaPrefetcher around one, whose options are then used. Of a loader that has code
+            of its own, such as timm's, the DataLoader inside is compared, since that code runs alike both ways.
         batches: How many batches are compared, and how many are timed. With `cache=`, two epochs are compared.
         options: For CudaPrefetcher.
     """
     check_count("batches", batches, 2)
     if isinstance(loader, CudaPrefetcher):
         loader, options = loader.loader, {**vars(loader._options), **options}
-    if not is_plain_loader(loader):
-        raise TypeError(
-            f"compare needs a plain DataLoader, which it can run twice alike, not a {type(loader).__name__}"
-        )
+    if is_plain_loader(loader):
+        return _compared(cast(DataLoader[Any], loader), batches, options, "")
+    return _compared(_settings_inside(loader), batches, options, type(loader).__name__)
+
+
+def compare_served(settings: Settings, **options: Any) -> Comparison:
+    """For a DataLoader of a launched script."""
+    return _compared(settings, 20, options, "script")
+
+
+def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], owner: str) -> Comparison:
     left_out = tuple(name for name in _LEFT_OUT if options.pop(name, None) is not None)
     cache = options.get("cache")
     if isinstance(cache, Cache) and cache.max_side is not None:
@@ -156,12 +219,14 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
     held = (getattr(holder, "generator", None) for holder in (loader, *samplers_in(loader)))
     generators = list(dict.fromkeys(value for value in held if isinstance(value, torch.Generator)))
     largest, mismatch, count, compared = 0.0, "", 0, 0
-    with CudaPrefetcher(_copy_of(loader), **options) as wrapped:
-        sides = [_copy_of(loader), wrapped]
+    with CudaPrefetcher(_Owner(_copy_of(loader)) if owner else _copy_of(loader), **options) as wrapped:
+        sides = [_Stock(_copy_of(loader)), wrapped]
+
         # On the same draws, the second pass meets the images that the first one left in the cache.
         for which in ("", " of the second epoch")[: 1 + (cache is not None)]:
             for count, (want, got) in enumerate(_pairs(sides, generators, batches), 1):
-                gap, wrong = _differences(want, got, wrapped.dtype, wrapped._engine.meter.last.bounds or {})
+                reading = wrapped._adapter.inner_engine or wrapped._engine
+                gap, wrong = _differences(want, got, options.get("dtype"), reading.meter.last.bounds or {})
                 largest, mismatch = max(largest, gap), mismatch or (wrong and f"in batch {count}{which}, {wrong}")
             compared += count
 
@@ -171,12 +236,16 @@ def compare(loader: DataLoader[Any], batches: int = 20, **options: Any) -> Compa
 
         with OwnDraws(0, generators, once=True):
             queued = queued_batches(loader)
-            times = [time_batches(side, move, max(batches, queued), queued) for side in (_copy_of(loader), wrapped)]
+            times = [
+                time_batches(side, move, max(batches, queued), queued, fewest=1)
+                for side in (_Stock(_copy_of(loader)), wrapped)
+            ]
         # The workers make all of a short epoch at once, so only its whole time means anything.
         length = count if count < batches else length_of(loader)
         seconds = [
             (first + each * (length - 1)) / length if length and length < 2 * queued else each for first, each in times
         ]
-        result = Comparison(not mismatch, largest, mismatch, compared, seconds[0], seconds[1], wrapped.plan(), left_out)
+        plan = plan_of(wrapped._adapter.inner_engine or wrapped._engine)
+        result = Comparison(not mismatch, largest, mismatch, compared, seconds[0], seconds[1], plan, left_out, owner)
     print(result)
     return result

@@ -19,11 +19,16 @@ from ..monitor.stats import CPU, HELD, BatchStats
 from ..readers import source_of
 from ..readers.checks import reason_for, why_cache_is_empty
 from ..readers.map import MapSource
+from ..readers.opaque import OpaqueSource
 from .causes import INPUT_BOUND, Evidence, causes
 from .plan import Plan
 from .report import Report
 
 _TRIAL_SAMPLES = 8
+
+
+def _setup_of(engine: Engine, device: torch.device) -> ImageSetup:
+    return engine.parts.images if engine.parts else ImageSetup.of(engine.options, device, follows=bool(engine.follower))
 
 
 def _trial(engine: Engine, device: torch.device) -> BatchStats:
@@ -39,7 +44,7 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
     small = copy_of_loader(
         loader, **tasks, num_workers=min(loader.num_workers, 1), generator=None, persistent_workers=False
     )
-    setup = ImageSetup.of(engine.options, device)
+    setup = _setup_of(engine, device)
     is_off = setup.no_offload
     offload = False if is_off else "auto" if setup.exact else True
     changes: dict[str, Any] = {"offload": offload, "batch_transform": None, "seed": None, "cache": None}
@@ -59,11 +64,13 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
     return stats
 
 
-def plan_of(engine: Engine) -> Plan:
+def plan_of(outer: Engine, inner: Engine | None = None) -> Plan:
+    """The `inner` engine reads the dataset underneath the loader's own code."""
+    engine = inner or outer
     source, options, parts, meter = engine.source, engine.options, engine.parts, engine.meter
     device, can_try = engine.device or options.resolve_device(), type(source) is MapSource
     stats = _trial(engine, device) if can_try and not meter.batches else meter.total
-    setup = parts.images if parts else ImageSetup.of(options, device)
+    setup = _setup_of(engine, device)
     no_offload = setup.no_offload
     workers = meter.workers if engine.device else source.workers
     here = f"{workers} worker{'s' * (workers > 1)}" if workers else "caller"
@@ -77,34 +84,59 @@ def plan_of(engine: Engine) -> Plan:
     if stats.decoders or stats.transforms:
         rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
     moved, on_cpu = offloaded(stats.transforms), reasons(stats.transforms, CPU, HELD)
-    backend = "native code" if setup.in_worker else parts.runner.backend_name if parts and parts.runner else "Triton"
-    rows += transform_rows(stats.transforms, here, here if setup.in_worker else str(device), backend)
+    gpu, why_here = _gpu_for_images(engine, setup, device)
+    backend = parts.runner.backend_name if parts and parts.runner else "Triton"
+    rows += transform_rows(stats.transforms, here, gpu or here, backend if gpu else "native code" + why_here)
     could_move = source.why_nothing_moves() or (source.is_by_sample and stats.samples)
     if could_move and not stats.transforms and not no_offload:
         rows.append(("offload", "none", reason_for(source, stats)))
-    if options.batch_transform is not None:
-        rows.append(("batch_transform", str(device), ""))
+    if inner is not None:
+        rows.append((type(outer.loader).__name__, "caller", "it has its own way of iterating, which runs as it is"))
+    if outer.options.augment is not None and inner is not None:
+        more = plan_of(outer)
+        rows += [row for row in more._rows if row[0] in (*more.offloaded, *more.on_cpu)]
+        moved, on_cpu = list(dict.fromkeys([*moved, *more.offloaded])), on_cpu | more.on_cpu
+    if outer.options.batch_transform is not None:
+        rows.append(("batch_transform", str(outer.device or outer.options.resolve_device()), ""))
     return Plan(moved, on_cpu, decoder, rows)
 
 
-def evidence_of(engine: Engine) -> Evidence:
-    meter, stream, options = engine.meter, engine.stream, engine.options
+def _gpu_for_images(engine: Engine, setup: ImageSetup, device: torch.device) -> tuple[str, str]:
+    """Or "", and then perhaps a clause that says why not."""
+    follower = engine.follower
+    if follower is None or engine.device is None:
+        return "" if setup.in_worker else str(device), ""
+    return follower.place, follower.why_on_host and f", since {follower.why_on_host}"
+
+
+def evidence_of(outer: Engine, inner: Engine | None = None) -> Evidence:
+    """The waits are those of the caller's loop, and the work is that of whichever engine reads the dataset."""
+    engine = inner if inner is not None and inner.meter.batches else outer
+    meter, stream, options, loop = engine.meter, engine.stream, engine.options, outer.meter
     stream.settle()
-    total, seconds = meter.total, max(meter.wall + meter.later_starts, 1e-9)
-    waited = stream.times.starved if stream.is_async else meter.waited
+    outer.stream.settle()
+    total, seconds = meter.total, max(loop.wall + loop.later_starts, 1e-9)
+    waited = outer.stream.times.starved if outer.stream.is_async else loop.waited
+    own_code = 0.0 if engine is outer else max(loop.in_next - meter.in_next, 0.0)
     stages = {stage: getattr(total, stage) for stage in ("read", "decode", "transform", "dataset", "collate")}
     is_on_gpu = engine.device is not None and engine.device.type == "cuda"
     in_worker = ""
-    if engine.parts and engine.parts.images.in_worker and offloaded(total.transforms):
-        in_worker = engine.parts.images.warning.rstrip(".") or "no CUDA GPU is in use; with one, they move there"
+    if (
+        engine.parts
+        and engine.device
+        and offloaded(total.transforms)
+        and not _gpu_for_images(engine, engine.parts.images, engine.device)[0]
+    ):
+        why = engine.follower.why_on_host if engine.follower else engine.parts.images.warning.rstrip(".")
+        in_worker = why or "no CUDA GPU is in use; with one, they move there"
     stuck = reasons(total.transforms, CPU, HELD)
     return Evidence(
-        waiting=min((waited + meter.later_starts) / seconds, 1.0),
-        starting=meter.later_starts / seconds,
+        waiting=min((waited + loop.later_starts) / seconds, 1.0),
+        starting=loop.later_starts / seconds,
         stages={**stages, "copy": stream.times.copy, "augment": stream.times.augment},
         busy=meter.busy,
         cpu=total.cpu,
-        cores_used=total.cpu / (seconds + (meter.first_start or 0)),
+        cores_used=total.cpu / (seconds + (loop.first_start or 0)),
         workers=meter.workers,
         cores=_machine.cores(),
         samples=total.samples,
@@ -114,6 +146,9 @@ def evidence_of(engine: Engine) -> Evidence:
         cpu_transforms=held_back(total.transforms) or "; ".join(dict.fromkeys(stuck.values())) or in_worker,
         has_seed=options.seed is not None,
         unseen=engine.unseen,
+        is_served=engine is not outer,
+        own_code=min(own_code / max(loop.in_next, 1e-9), 1.0),
+        out_of_sight=engine.source.description if type(engine.source) is OpaqueSource else "",
         has_cache=options.cache is not None,
         queued=total.queued,
         can_cache=_can_cache(engine),
@@ -133,8 +168,15 @@ def device_name(device: torch.device | None) -> str:
     return torch.cuda.get_device_name(device) if device is not None and device.type == "cuda" else "the CPU"
 
 
-def report_of(engine: Engine) -> Report:
-    meter, stream, parts, facts = engine.meter, engine.stream, engine.parts, evidence_of(engine)
+def report_of(outer: Engine, inner: Engine | None = None) -> Report:
+    engine = inner if inner is not None and inner.meter.batches else outer
+    meter, work, stream, parts, facts = (
+        outer.meter,
+        engine.meter,
+        engine.stream,
+        engine.parts,
+        evidence_of(outer, inner),
+    )
     seconds = meter.wall + meter.later_starts
     memory = {"ring": sum(ring.bytes for ring in parts.rings) if parts else 0}
     if engine.options.cache is not None:
@@ -145,14 +187,14 @@ def report_of(engine: Engine) -> Report:
         batches=meter.batches,
         seconds=seconds,
         stages=facts.stages,
-        workers=meter.workers,
-        worker_busy=min(meter.busy / (meter.workers * (seconds + (meter.first_start or 0)) or float("inf")), 1.0),
+        workers=work.workers,
+        worker_busy=min(work.busy / (work.workers * (seconds + (meter.first_start or 0)) or float("inf")), 1.0),
         epoch_starts=list(meter.epoch_starts),
         memory=memory,
-        failed=meter.failed,
-        failures=dict(meter.failures),
-        restarts=meter.restarts,
+        failed=work.failed,
+        failures=dict(work.failures),
+        restarts=work.restarts,
         advice=causes(facts)[:2],
-        device=device_name(engine.device),
-        _spans=lambda: meter.spans() + stream.spans(),
+        device=device_name(outer.device),
+        _spans=lambda: work.spans() + stream.spans(),
     )

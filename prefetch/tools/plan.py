@@ -12,7 +12,8 @@ class Plan:
     Attributes:
         offloaded: The class names of the transforms that run on the device.
         on_cpu: For each transform that runs on the CPU, for some samples or all, the reason.
-        decoder: "gpu", "libjpeg-turbo", "pillow" or "opencv".
+        decoder: "gpu", "libjpeg-turbo", or the library that decoded, such as "pillow" or "opencv". It is "none" if
+            no decoding was seen, and "cache" if the cache had every image.
     """
 
     offloaded: list[str]

@@ -22,7 +22,9 @@ def _finish() -> float:
     return time.perf_counter()
 
 
-def time_batches(loader: Any, step: Callable[[Any], Any], count: int, queued: int) -> tuple[float, float]:
+def time_batches(
+    loader: Any, step: Callable[[Any], Any], count: int, queued: int, *, fewest: int = 2
+) -> tuple[float, float]:
     """The wait for the first batch, and the seconds a batch after it.
 
     Workers finish their first batches together, so the clock starts when `queued` have come.
@@ -35,10 +37,11 @@ def time_batches(loader: Any, step: Callable[[Any], Any], count: int, queued: in
             first = time.perf_counter() - started
         step(batch)
         stamps.append(_finish() if len(stamps) in (0, queued - 1, last) else time.perf_counter())
-    if len(stamps) < 2:
-        raise ValueError(
-            f"timing needs a loader that gives two batches or more at every iter(); this gave {len(stamps)}"
-        )
+    if len(stamps) < fewest:
+        least = "two batches" if fewest > 1 else "a batch"
+        raise ValueError(f"timing needs a loader that gives {least} or more at every iter(); this gave {len(stamps)}")
+    if len(stamps) == 1:
+        return first, first
     if len(stamps) <= last:  # A stream that ended early.
         stamps[-1] = _finish()
     skipped = queued - 1 if len(stamps) >= 2 * queued else 0

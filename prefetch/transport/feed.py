@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..epochs.schedule import Schedule
 from .packing import Batch
@@ -24,5 +24,8 @@ class Feed(Protocol):
 
     def leave_epoch(self) -> None:
         """The caller wants no more of this epoch, and will probably ask for the next."""
+
+    def processes(self) -> list[Any]:
+        """The workers."""
 
     def close(self) -> None: ...

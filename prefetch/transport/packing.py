@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Plain(NamedTuple):
     strides: tuple[int, ...]
     extras: tuple[Any, dict[str, Any], bool] | None  # Subclass, attributes and requires_grad.
     spread: tuple[int, ...] | None = None  # Its own strides, if it has gaps or overlaps.
+    home: torch.device | None = None  # Where it came from, if not from the CPU.
 
     def out_of(self, packed: torch.Tensor, host: HostMemory, beyond: torch.device | None) -> torch.Tensor:
         """A copy, beside `packed` or on the device `beyond`.
@@ -59,6 +60,7 @@ class Packed(NamedTuple):
     size: int = 0  # The bytes to copy to the device.
     images: ImageWork | None = None
     restyled: Sequence[int] | None = None  # The places of the tensors that get `dtype=`, if they are known already.
+    made: Sequence[int] = ()  # Without a slot: the places of the tensors that were recorded, and so are nobody else's.
 
 
 class PackedElsewhere(NamedTuple):
@@ -87,6 +89,9 @@ class Batch:
     # Until it is finished: the event that its next step waits for, and the steps that its images still need.
     unfinished: Event | None = None
     waits: Waits | None = None
+    # For following.py: the places of the tensors that we made, and of those among them that are on the GPU.
+    ours: Sequence[int] = ()
+    on_gpu: Container[int] = ()
 
 
 def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
@@ -96,7 +101,9 @@ def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
         tensor = tensor.as_subclass(torch.Tensor)
     offset, strides = writer.put(tensor)
     spread = None if strides == tensor.stride() else tensor.stride()
-    return Plain(offset, tensor.dtype, tuple(tensor.shape), strides, extras, spread)
+    return Plain(
+        offset, tensor.dtype, tuple(tensor.shape), strides, extras, spread, None if tensor.is_cpu else tensor.device
+    )
 
 
 def pack_in_place(

@@ -53,6 +53,7 @@ class Pipeline:
         self._staged: deque[Batch] = deque()
 
     def start(self, schedule: Schedule) -> None:
+        self.schedule = schedule
         self._staged.clear()
         self.feed.start(schedule)
 
@@ -90,14 +91,21 @@ class Pipeline:
         return due
 
     def _stage_one(self, block: bool) -> bool:
-        named = _profiled if is_profiling() else _ranged if self._stream.is_async else _unnamed
-        batch = named("prefetch.load", self.feed.take, block=block)
-        if batch is None:
-            return False
-        staged = self._staged
+        batch = self._load(block)
+        if batch is not None:
+            self._stage(batch)
+        return batch is not None
+
+    def _naming(self) -> Callable[..., Any]:
+        return _profiled if is_profiling() else _ranged if self._stream.is_async else _unnamed
+
+    def _load(self, block: bool) -> Batch | None:
+        return self._naming()("prefetch.load", self.feed.take, block=block)
+
+    def _stage(self, batch: Batch) -> None:
+        staged, named = self._staged, self._naming()
         named("prefetch.stage", self._stager.stage, batch, self.ring, finishes=not any(map(_UNFINISHED, staged)))
         staged.append(batch)
-        return True
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
         """The caller's modes would leak into batches that it gets later, in other modes."""

@@ -82,6 +82,7 @@ class Ring:
         self.memory = Slots.create("prefetch-ring", slots)
         self.states = _core.Ring(self.memory.file.fd, slots)
         self.lock_for = lock_for
+        self._locks_were_asked = lock_for is not None
         self._tickets = count(1)
         self._opened: dict[int, _Opened] = {}
         self._locks: Counter[int] = Counter()
@@ -95,6 +96,13 @@ class Ring:
     @property
     def is_copying(self) -> bool:
         return bool(self._copying)
+
+    def lock_from_now(self, index: int) -> None:
+        """For that GPU. No slot may be on its way there."""
+        if not self._locks_were_asked:
+            self.lock_for, self._locks_were_asked = index, True
+            self._opened.clear()
+            self._locks.clear()
 
     def new_ticket(self) -> int:
         return next(self._tickets)

@@ -28,6 +28,7 @@ from .._torch_private import current_stream_handle
 from ..monitor.stats import TRACED_BATCHES, Span, Times
 from .host_syncs import SyncWatch
 from .script_streams import script_streams
+from .stand_ins import Deferred
 from .stream import NOTHING, Context, Event, Marks
 
 _SPIN_SECONDS = 2e-4
@@ -193,6 +194,8 @@ class SideStream:
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     """A copy from memory that is not pinned makes the host wait."""
+    if isinstance(tensor, Deferred):  # It is there already.
+        return tensor
     if tensor.is_quantized or not _parts(tensor)[0].numel():  # torch cannot pin these.
         return tensor
     if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_contiguous() or tensor.is_pinned()):

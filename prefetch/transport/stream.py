@@ -29,8 +29,10 @@ class Marks(NamedTuple):
 
 
 class Stream(Protocol):
-    is_async: bool
     times: Times
+
+    @property
+    def is_async(self) -> bool: ...
 
     def guard(self) -> Context:
         """Makes the device current."""

@@ -7,7 +7,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader
 from .._machine import run_queue_seconds
 from .._tensors import copy_of, is_plain
 from ..epochs.schedule import Schedule, Task
+from ..images import is_recorded
 from ..monitor.stats import BatchStats
 from ..readers.base import Exhausted, Reader
 from ..transport import tree
 from ..transport.host_memory import HostMemory
 from ..transport.packing import Batch, Packed, PackedElsewhere, pack, pack_in_place
+from ..transport.stand_ins import Watched, bound_for
 from ..transport.stream import Stream
 from ..transport.writer import Writer
 
@@ -41,7 +43,8 @@ class InlineFeed:
         self._ring = ring
         self._writer = None if ring is None else Writer(ring.memory)
         self._stream = stream
-        self._copies = ring is not None and stream.is_async  # Batches cross to a GPU, by way of a slot.
+        # Whether all batches cross to a GPU, by way of a slot.
+        self._copies = ring is not None and stream.is_async and not reader.images.follows
         self._host = HostMemory()
         self._lead, self._waits = lead, waits
         self._is_quick = False  # Whether the last batch was.
@@ -115,12 +118,15 @@ class InlineFeed:
 
     def _read(self, batch: Batch, stats: BatchStats) -> None:
         reader = self._reader
+        if reader.images.follows:
+            return self._read_as_it_is(batch, stats)
         if self._copies:
             with self._slot_for(batch) as writer:
                 value = reader.read(batch.task, stats, writer)
                 if type(value) is PackedElsewhere:
                     return self._receive(batch, value, writer)
                 tensors, batch.rebuild = tree.flatten(value, detached=True, waits=self._waits)
+                tensors = [bound_for(t, reader.images.device) if isinstance(t, Watched) else t for t in tensors]
                 batch.packed = pack(tensors, writer, stats, reader.images, self._round_the_slot)
                 return None
         value = reader.read(batch.task, stats, None if self._ring is None else self._host)
@@ -133,6 +139,19 @@ class InlineFeed:
         are_new = reader.makes_new_tensors or (from_workers and self._ring is None)  # Those sent copies.
         batch.packed = pack_in_place(tensors, self._host, stats, reader.images, are_new=are_new)
         return None
+
+    def _read_as_it_is(self, batch: Batch, stats: BatchStats) -> None:
+        """The caller gets the dataset's own objects, as it would from torch, but for the recorded tensors."""
+        images, value = self._reader.images, self._reader.read(batch.task, stats, self._host)
+        tensors, batch.rebuild = tree.flatten(value)
+        made = [at for at, tensor in enumerate(tensors) if is_recorded(tensor)]
+        if not made:
+            batch.packed, batch.rebuild = Packed([]), lambda _: value
+        elif batch.task.host_kinds is None:
+            batch.packed = pack_in_place(tensors, self._host, stats, images, are_new=True)._replace(made=made)
+        else:
+            with self._slot_for(batch) as writer:
+                batch.packed = pack(tensors, writer, stats, images, lambda tensor: tensor)
 
     def _receive(self, batch: Batch, value: PackedElsewhere, writer: Writer) -> None:
         writer.allocate(len(value.data))[1][:] = value.data.numpy()
@@ -161,11 +180,16 @@ class InlineFeed:
     def _round_the_slot(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if self._copies and tensor.is_cpu and is_plain(tensor) and tensor.numel() and not tensor.requires_grad:
             return None
+        if isinstance(tensor, Watched):  # Moving it makes the copy.
+            return tensor
         is_ours = self._reader.makes_new_tensors or (self._reader.runs_on_device and not tensor.is_cpu)
         return tensor if is_ours else copy_of(tensor)
 
     def leave_epoch(self) -> None:
         self._pulled.clear()
+
+    def processes(self) -> list[Any]:
+        return []
 
     def close(self) -> None:
         self._pulled.clear()

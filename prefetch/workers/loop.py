@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from .. import _core
+from .._errors import without_our_frames
 from .._machine import run_queue_seconds
 from .._seeding import seed_worker
 from .._tensors import is_plain
@@ -102,7 +103,12 @@ class _Worker:
                 self._setup.init(self._number)
             self._setup.reader.start(self._number, self._before_sample)
         except Exception as error:
-            self._failure = Failure.of(error, self._number)
+            self._failure = self._failure_of(error)
+
+    def _failure_of(self, error: Exception) -> Failure:
+        if self._setup.reader.images.is_hidden:
+            error.__traceback__ = without_our_frames(error.__traceback__)
+        return Failure.of(error, self._number)
 
     def on_ctrl_c(self, *_: object) -> None:
         """It is the main process's to report. Were it ignored, the programs that we start would ignore it too."""
@@ -138,7 +144,7 @@ class _Worker:
             data = pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             writer.begin(self._slot)
-            failure = None if type(error) is Exhausted else Failure.of(error, self._number)
+            failure = None if type(error) is Exhausted else self._failure_of(error)
             data = pickle.dumps((BatchStats(), None, b"", failure))
         offset, memory = writer.allocate(len(data) + 8, 0)  # The failure may be that addresses ran out.
         memory.data[:] = data + offset.to_bytes(8, "little")

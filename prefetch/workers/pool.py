@@ -127,6 +127,9 @@ class Pool:
     def pid(self, worker: int) -> int:
         return self._handles[worker].process.pid
 
+    def processes(self) -> list[Any]:
+        return [handle.process for handle in self._handles]
+
     def dead(self) -> list[tuple[int, int]]:
         """(worker, exit code) for each that has ended."""
         codes = [handle.process.exitcode for handle in self._handles]

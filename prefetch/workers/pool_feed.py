@@ -209,6 +209,9 @@ class PoolFeed:
         )
         return RuntimeError(message)
 
+    def processes(self) -> list[Any]:
+        return self._pool.processes()
+
     def close(self) -> None:
         self._pool.close()
 

@@ -18,7 +18,10 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from prefetch import CudaPrefetcher
+from prefetch._intercepting import Serving
 from prefetch.images.model.shortcut import Shortcut
+from prefetch.launcher.choices import Choices
+from prefetch.launcher.server import ProgramServer
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
@@ -202,3 +205,15 @@ def both_ways(dataset, device="cpu", seed=0, batch_size=8):
         got = epochs_of(prefetcher, seed=seed)[0]
         assert generator_states() == want_states
         return torch.cat([batch[0] for batch in got]), torch.cat([batch[0] for batch in want]), prefetcher.plan()
+
+
+@contextlib.contextmanager
+def launched(**choices):
+    """This thread's DataLoaders are served as `python -m prefetch` serves them. It gives the summary, as a function."""
+    with mock.patch("multiprocessing.util.Finalize"):
+        server = ProgramServer()
+        server.choices = Choices(**choices)
+        with Serving(server.serve):
+            yield lambda: "\n".join(server._summary.lines())
+        for engine in server.engines:
+            engine.close()

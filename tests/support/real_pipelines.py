@@ -235,6 +235,29 @@ def timm_validation(folder, scratch, px, **settings):
     return _timm(folder, px(224), settings, interpolation="bicubic")
 
 
+def _timms_loader(folder, size, settings, **options):
+    """The DataLoader that create_loader builds. Its PrefetchLoader works in the main process."""
+    import timm.data
+
+    settings = {"num_workers": 0, **settings, **options, "device": torch.device("cpu")}
+    return timm.data.create_loader(
+        timm.data.ImageDataset(str(folder)), (3, size, size), is_training=True, **settings
+    ).loader
+
+
+@pipeline(3, "timm")
+def timm_create_loader(folder, scratch, px, **settings):
+    return _timms_loader(folder, px(224), settings)
+
+
+@pipeline(3, "timm")
+def timm_with_mixup(folder, scratch, px, **settings):
+    from timm.data import FastCollateMixup
+
+    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "collate_fn": FastCollateMixup(0.8, 1.0)}
+    return _timms_loader(folder, px(224), settings, **options)
+
+
 @pipeline(4, "datasets")
 def diffusers_text_to_image(folder, scratch, px, **settings):
     steps = [v1.Resize(px(512), v1.InterpolationMode.LANCZOS), v1.RandomCrop(px(512)), v1.Lambda(lambda image: image)]

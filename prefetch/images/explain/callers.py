@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType, ModuleType
+from typing import NamedTuple
 
 import numpy as np
 import PIL
 import torch
 import torchvision
 
-from ... import _patching
+from ... import _patching, _stand_ins
 
 
 def _folder(module: ModuleType) -> str:
@@ -21,10 +23,11 @@ def _folder(module: ModuleType) -> str:
 
 _IMAGES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(_IMAGES)) + os.sep
-_HOOKS = (_IMAGES, _patching.__file__)
+_HOOKS = (_IMAGES, _patching.__file__, _stand_ins.__file__)
 _PILLOW = _folder(PIL)
 _LIBRARIES = (_PILLOW, _folder(torch), _folder(torchvision), _folder(np))
-_INSTALLED = (os.path.dirname(os.path.dirname(_PILLOW)) + os.sep, _folder(os))
+_STANDARD = _folder(os)
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _AS_WRITTEN = {"__array_interface__": "np.array", "__array__": "np.array", "__getstate__": "pickle"}
 _DEEPEST_TRANSFORM = 32  # Frames between a transform's own method and the operation that it calls.
 
@@ -57,16 +60,20 @@ def running_transform() -> object:
     return None
 
 
-def users_call(operation: str) -> str:
-    """Such as "np.array at train.py:31". `operation` is what was called, if the stack does not show it."""
-    place = ""
+class Caller(NamedTuple):
+    text: str  # Such as "np.array at train.py:31".
+    is_users: bool  # If not, the call is a library's, and the user cannot edit it.
+
+
+def caller_of(operation: str) -> Caller:
+    """`operation` is what was called, if the stack does not show it."""
+    place, is_users = "", False
     for frame in _frames():
-        file = frame.f_code.co_filename
-        if file.startswith(_PILLOW) and not place:
-            operation = frame.f_code.co_name
-        if not file.startswith(_LIBRARIES):
-            if not place or not file.startswith(_INSTALLED):
-                place = f" at {file}:{frame.f_lineno}"
-            if not file.startswith(_INSTALLED):
-                break
-    return _AS_WRITTEN.get(operation, operation) + place
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        if file.startswith(_PILLOW):
+            operation = type(frame.f_locals.get("self")).__name__ if name == "__init__" else name
+        is_users = (installed := _INSTALLED.match(file)) is None
+        if not file.startswith(_LIBRARIES) and not (is_users and file.startswith(_STANDARD)):
+            place = f" at {file[installed.end() :] if installed else file}:{frame.f_lineno}"
+            break
+    return Caller(_AS_WRITTEN.get(operation, operation) + place, is_users and bool(place))

@@ -80,7 +80,8 @@ class Notes:
         if is_torchvisions(transform):
             self.hold_back((*names, name), f"{name} {error}")
         else:
-            self.hold_back(names, f"{callers.users_call(operation)} {error}")
+            call = callers.caller_of(operation)
+            self.hold_back(names, f"{call.text} {error if call.is_users else without_advice(str(error))}")
             self._stats.place(name, CPU, self.cause)
 
     def pixels_read(self, names: Names, operation: str, *, of_tensor: bool) -> None:
@@ -91,9 +92,14 @@ class Notes:
         if is_torchvisions(self.step):
             cause = f"{name_of(self.step)} has no GPU version for this input; put it first, or run {edit}"
         else:
-            first = "" if of_tensor else "it before the other transforms, or do "
-            cause = f"{callers.users_call(operation)} reads the pixels; do {first}{edit}"
+            call, first = callers.caller_of(operation), "" if of_tensor else "it before the other transforms, or do "
+            cause = f"{call.text} reads the pixels" + f"; do {first}{edit}" * call.is_users
         self.hold_back(names, cause)
+
+
+def without_advice(reason: str) -> str:
+    """A reason's edit follows a semicolon."""
+    return reason.partition("; ")[0]
 
 
 def name_of(transform: object) -> str:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from ...monitor.stats import CPU, DEVICE, HELD, BatchStats, Placement
+from ...monitor.stats import BESIDE, CPU, DEVICE, HELD, BatchStats, Placement
 from ..sources.jpeg import has_window_decoder
+from .notes import without_advice
 
 Transforms = dict[str, set[Placement]]
 
+_LIBRARIES = {"pillow": "Pillow", "opencv": "OpenCV", "torchvision": "torchvision", "torchcodec": "TorchCodec"}
 
-def reasons(transforms: Transforms, *places: str) -> dict[str, str]:
-    found = {name: sorted({why for where, why in placed if where in places}) for name, placed in transforms.items()}
-    return {name: "; ".join(whys) for name, whys in found.items() if name and whys}
+
+def reasons(transforms: Transforms, *places: str, advice: bool = True) -> dict[str, str]:
+    found = {}
+    for name, placed in transforms.items():
+        whys = {why if advice else without_advice(why) for where, why in placed if where in places}
+        if name and whys:
+            found[name] = "; ".join(sorted(whys))
+    return found
 
 
 def offloaded(transforms: Transforms) -> list[str]:
@@ -37,6 +44,8 @@ def transform_rows(transforms: Transforms, here: str, moved_to: str, backend: st
             rows.append((name, moved_to, f"offloaded to {backend}{but}"))
         elif name in on_cpu:
             rows.append((name, here, f"not offloaded: {on_cpu[name]}"))
+        elif (BESIDE, "") in transforms[name]:
+            rows.append((name, here, "it works on boxes, points or labels, and not on pixels"))
     return rows
 
 
@@ -51,14 +60,19 @@ def why_nothing_moves(transforms: Transforms) -> str:
 
 
 def decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
-    if "gpu" in stats.decoders:
-        return "gpu", "only the crop window" + ("; other files on the CPU" if len(stats.decoders) > 1 else "")
-    if ours := sorted(stats.decoders - {"pillow", "opencv", "cache"}):
-        return " and ".join(ours), "only the crop window" + "; other files by Pillow" * ("pillow" in stats.decoders)
-    if stats.decoders - {"cache"} == {"opencv"}:
-        return "opencv", "by the dataset's own code"
-    if stats.decoders <= {"cache"}:
-        return "pillow", "from the cache" if stats.decoders else "by the dataset's own code"
+    decoders = stats.decoders - {"cache"}
+    others = [name for name in _LIBRARIES if name in decoders]
+    but = f"; some files by {' and '.join(_LIBRARIES[name] for name in others)}" if others else ""
+    how = "only the crop window" if stats.decodes_windows else "whole images"
+    if "gpu" in decoders:
+        return "gpu", how + ("; some files on the CPU" if len(decoders) > 1 else "")
+    if ours := sorted(decoders.difference(others)):
+        return " and ".join(ours), how + but
+    if not decoders:
+        unseen = "the dataset has its pixels already, or decodes them with code that we do not see"
+        return ("cache", "every image was there") if stats.decoders else ("none", unseen)
+    if others != ["pillow"]:
+        return " and ".join(others), "whole images"
     if is_lazy and not has_window_decoder():
         return "pillow", (
             "built without libjpeg-turbo, which is quicker: install libjpeg-dev (Debian, Ubuntu) or "

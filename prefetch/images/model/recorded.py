@@ -16,7 +16,7 @@ import torch
 
 from .closeness import EXACT, JUMP, Closeness
 from .levels import RAW, Levels
-from .mixes import Mix, mix
+from .mixes import Blending, Mix, mix
 from .source import ImageSource, SourceBatch
 from .unhooked import unhooked
 from .view import SUPPORT, VALUE, View, Window
@@ -88,6 +88,14 @@ class Calls(tuple[Call, ...]):
         return self.followers + sum(id(getattr(holder(), "recorded", None)) == value for holder, value in self.holders)
 
 
+class Blend(NamedTuple):
+    """Makes one image of two, as MixUp and CutMix do. Both are exact, and neither is a blend itself."""
+
+    first: RecordedImage
+    other: RecordedImage
+    how: Blending
+
+
 class RecordedImage(NamedTuple):
     source: ImageSource
     first_form: int
@@ -102,6 +110,7 @@ class RecordedImage(NamedTuple):
     is_mask: bool = False
     calls: tuple[Call, ...] = ()
     parent: RecordedImage | None = None  # The value before the last call, if its pixels are still there.
+    blend: Blend | None = None  # If so, the fields for a back end are only those of its first image.
 
     @staticmethod
     def of(source: ImageSource, form: int) -> RecordedImage:
@@ -156,7 +165,7 @@ class RecordedImage(NamedTuple):
         """As _replace with these four, in a third of the time. It runs several times for each image."""
         return RecordedImage(
             source, self.first_form, self.form, self.channels, steps, self.levels, self.erasures, self.names,
-            self.closeness, self.floats_from, self.is_mask, calls, parent,
+            self.closeness, self.floats_from, self.is_mask, calls, parent, self.blend,
         )  # fmt: skip
 
     def with_steps(self, steps: Steps) -> RecordedImage:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from ..._patching import Hooks
 from .._private import warn_of_missing
-from . import transformers
+from . import timm, transformers
 from .albumentations import hooks as albumentations
 from .pillow import hooks as pillow
 from .recorder import active
@@ -20,7 +20,9 @@ COLLATING = Hooks(active, tensor.COLLATING, warn_of_missing)
 WATCHING = Hooks(active, [*pillow.WATCHING, *torchvision.WATCHING, *albumentations.WATCHING], warn_of_missing)
 # For batches whose images are recorded.
 RECORDING = Hooks(
-    active, [*pillow.RECORDING, *tensor.RECORDING, *torchvision.RECORDING, *transformers.RECORDING], warn_of_missing
+    active,
+    [*pillow.RECORDING, *tensor.RECORDING, *torchvision.RECORDING, *transformers.RECORDING, *timm.RECORDING],
+    warn_of_missing,
 )
 
 TENSOR_RULES = tensor.RULES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ...monitor.stats import BatchStats
@@ -49,6 +49,9 @@ class Living:
     def has_new(self) -> bool:
         return bool(self._sample)
 
+    def of_this_batch(self) -> Iterator[Recording]:
+        return (recording for reference in self._batch if (recording := reference()) is not None)
+
     def add(self, recording: Recording, images: Iterable[RecordedImage]) -> None:
         self._sample.append(_note_holder(recording, images))
 
@@ -77,7 +80,8 @@ class Living:
     def _lighten(self, references: list[weakref.ref[Recording]], allowance: Allowance) -> list[weakref.ref[Recording]]:
         """Gives those that are alive."""
         living = {recording: reference for reference in references if (recording := reference()) is not None}
-        held = [recording.images() for recording in living]
+        # A blend is made while collating, of images that have been through this already.
+        held = [[image for image in recording.images() if not image.blend] for recording in living]
         if heavy := too_heavy([image for images in held for image in images], allowance):
             with Unhooked():
                 lighter = _lighter_values([image for images in held for image in images], heavy)

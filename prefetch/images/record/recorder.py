@@ -40,6 +40,7 @@ active: Switch[Recorder] = SWITCH
 FEWEST_PIXELS_ON_CPU = 100 * 100
 # On a GPU each image repeats the steps that it shares with others. Past this many, those are computed once instead.
 _MOST_REPEATS_ON_DEVICE = 16
+AFTER_MIXING = "comes after MixUp or CutMix; move it before, or into batch_transform="
 _RECIPES_LAST = 200  # Samples, and then to the end of the batch.
 # What the sources and the back ends call in place of a recorded function. A script's version would show in the pixels.
 CALLED_INSTEAD = (
@@ -51,10 +52,11 @@ CALLED_INSTEAD = (
 
 
 class Settings(NamedTuple):
-    """For the loader's whole life."""
+    """They change only between batches."""
 
     why_off: str  # Why the dataset's own transforms are not to be recorded, or "".
-    exact: bool  # Whether the batch is finished on the CPU, to the stock bits.
+    exact: bool  # Whether the batch is to have the stock bits.
+    may_send: bool  # Whether a GPU may have to finish it.
     must_save_cpu: bool  # Whether to record only what saves time on the CPU.
     must_move: bool  # Whether to record all that can be, whatever it costs.
     tensor_rules: Mapping[Original, Rule]  # By torch function.
@@ -67,6 +69,8 @@ class BatchState:
 
     stack: Stack
     is_paused: bool
+    is_collating: bool = False  # With a function of the user's.
+    ends_in_collate: object = None  # A transform whose result nothing but that function will see.
 
 
 class Recorder:
@@ -89,6 +93,12 @@ class Recorder:
         self.records = not self.settings.why_off and not is_paused
         self.living.start_batch()
         self.files.start_batch(stats, is_paused=is_paused or self._is_stopped)
+
+    def record_for(self, *, device: bool) -> None:
+        """From the next batch on."""
+        if self.settings.exact and self.settings.may_send != device:
+            self.settings = self.settings._replace(may_send=device, must_save_cpu=not device)
+            self.recipes = {}
 
     def pause(self) -> None:
         """For the rest of this batch."""
@@ -136,16 +146,20 @@ class Recorder:
             return False
         return True
 
-    def lowered(self, recorded: RecordedImage, lowering: Lowering, call: Call) -> RecordedImage:
+    def lowered(
+        self, recorded: RecordedImage, lowering: Lowering, call: Call, *, takes_blends: bool = False
+    ) -> RecordedImage:
         """The image one call further on. Raises Unsupported if the call has to be made for real."""
         active.value = None
         try:
             require_stock(call.function)
+            if recorded.blend and not takes_blends:
+                raise Unsupported(AFTER_MIXING)
             if torch.is_autocast_enabled("cpu"):
                 raise Unsupported("runs under torch.autocast; call it outside")
             call = Call(call.function, call.args, call.kwargs, torch.get_default_dtype())
             result = recorded.lowered(lowering, call)
-            if not self.settings.exact:
+            if self.settings.may_send:
                 large_images.require_sendable(result)
         except Unsupported as error:
             ledger.spend(costs.RECORDING_A_CALL[recorded.form])
@@ -160,7 +174,7 @@ class Recorder:
         ledger.save(work - costs.RECORDING_A_CALL[result.form])
         cast(Calls, result.calls).work += work
         steps, repeats = recorded.steps, self._repeats
-        if len(steps) > 1 and result.steps is not steps and not self.settings.exact:
+        if len(steps) > 1 and result.steps is not steps and self.settings.may_send:
             count = repeats.get(id(steps), (0,))[0] + 1
             repeats[id(steps)] = count, steps
             if count > _MOST_REPEATS_ON_DEVICE:

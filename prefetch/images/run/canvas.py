@@ -63,7 +63,7 @@ def _is_trusted(op: str) -> bool:
 
 
 def can_draw(recorded: RecordedImage) -> bool:
-    if recorded.in_floats:
+    if recorded.in_floats or recorded.blend:
         return False
     for step in recorded.steps:
         if type(step) is Step:

@@ -7,6 +7,7 @@ from ..model.payload import Payload, Slot
 from ..model.recorded import RecordedImage, RecordedTensor, WholeBatch
 from ..model.shortcut import Shortcut
 from .backend import Filled
+from .blends import taken_apart
 from .plan import Plan
 from .program import ImageWork, compile_program
 from .samples import SamplePicker
@@ -28,7 +29,8 @@ class DeviceBackend:
 
     def fill(self, plan: Plan, slot: Slot, stats: BatchStats) -> Filled:
         payload = Payload(slot, stats)
-        examples = [_recorded_singly(tensor) for _, tensor in plan]
+        plain, blended, outputs = taken_apart(plan)
+        examples = [_recorded_singly(tensor) for _, tensor in plain]
         samples = self._picker.samples(examples, payload)
         # A WholeBatch has no calls, and its steps have passed here, whatever another worker has found since.
         moves = self.is_on or any(isinstance(tensor.rows, WholeBatch) for _, tensor in plan)
@@ -39,8 +41,8 @@ class DeviceBackend:
         if not moves:
             stats.kept_exact = True
             return [tensor.replay() for _, tensor in plan], None
-        program = compile_program(plan, payload)
-        return [output for output, _ in plan], ImageWork(payload.jobs(), program, payload.scratch, samples)
+        program = compile_program(plain, payload)
+        return outputs, ImageWork(payload.jobs(), program, payload.scratch, samples, blended)
 
 
 def _recorded_singly(tensor: RecordedTensor) -> RecordedTensor:

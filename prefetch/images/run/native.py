@@ -21,10 +21,11 @@ from ..model.recorded import RecordedImage, RecordedTensor, WholeBatch, windows_
 from ..model.source import ImageSource
 from . import canvas, sharing
 from .backend import Filled
+from .blends import Blender
 from .plan import Plan
 from .stock import has_kept_start, stock_result
 
-_NOT_EXACT = "the recipe has a step that only its own library gives bit for bit"
+NOT_EXACT = "the recipe has a step that only its own library gives bit for bit"
 
 
 class _Job(NamedTuple):
@@ -72,8 +73,13 @@ class NativeBackend:
             canvas.draw_all(tensor.rows, canvas.bits_of(places), places.dtype)
             placements[tensor.rows.first.names, True] = None
         else:
+            blends = [row.blend for row in tensor.images if row.blend]
+            blender = Blender(blends) if blends else None
             for number, (row, out) in enumerate(zip(tensor.rows, canvas.bits_of(places))):
-                if isinstance(row, RecordedImage):
+                if blender and isinstance(row, RecordedImage) and row.blend:
+                    places[number] = blender(row.blend)
+                    placements[row.names, self.needs_no_calls(row.blend.first) or self.is_asked_for] = None
+                elif isinstance(row, RecordedImage):
                     is_drawn = self.needs_no_calls(row)
                     jobs[row.source].append(_Job(row, places, number, out, is_drawn))
                     placements[row.names, is_drawn or self.is_asked_for] = None
@@ -81,7 +87,7 @@ class NativeBackend:
                     places[number] = row.as_subclass(torch.Tensor).reshape(out.shape)
         for names, has_moved in placements:
             for name in (*names, *tensor.names):
-                stats.place(name, *((DEVICE,) if has_moved else (CPU, _NOT_EXACT)))
+                stats.place(name, *((DEVICE,) if has_moved else (CPU, NOT_EXACT)))
 
 
 def _finish(source: ImageSource, jobs: list[_Job], surface: Any) -> None:

@@ -24,6 +24,7 @@ from ..model.view import View
 from ..ops import OPS, erase, resample
 from ..ops.op import pixel_bytes
 from . import costs
+from .blends import Blended
 from .large_images import shrunk
 from .plan import Output, Plan
 from .tolerance import Sample
@@ -55,6 +56,7 @@ class ImageWork(NamedTuple):
     program: Program
     scratch: int
     samples: list[Sample]
+    blended: Sequence[Blended] = ()  # Their outputs are numbered after the program's.
 
 
 def compile_program(plan: Plan, payload: Payload) -> Program:

@@ -40,12 +40,15 @@ class ImageRunner:
         memory = Memory(packed, packed.new_empty(work.scratch) if work.scratch else packed, packed)
         jobs = [waits for job in work.jobs if (waits := job.run(memory, host, self._state)) is not None]
         targets, written = allocate(work.program, packed.device)
+        made = [tensor for _, tensor in written]
+        for output, _ in work.blended:
+            written.append((output, output.within(packed.new_empty(output.size, dtype=output.written_as))))
         results = [
             tensor if output.dtype == output.written_as else torch.empty_like(tensor, dtype=output.dtype)
             for output, tensor in written
         ]
         samples = [sample for sample in work.samples if not sample.cases <= self._kernels.checked]
-        check = KernelCheck(samples, host, [tensor for _, tensor in written]) if samples else None
+        check = KernelCheck(samples, host, made) if samples else None
         if check is not None:
             self._checks.add(check)
 
@@ -53,6 +56,8 @@ class ImageRunner:
             for waits in jobs:
                 yield from waits
             yield from self._write(work.program, memory, targets, check)
+            for blended in work.blended:
+                blended.write(made, written[blended.output.number][1])
             for (output, tensor), result in zip(written, results):
                 output.finish(tensor, result)
 

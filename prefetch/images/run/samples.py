@@ -15,6 +15,7 @@ from typing import TypeGuard
 import numpy as np
 import torch
 
+from ..model import ledger
 from ..model.launch import Launch, Memory, Target
 from ..model.payload import Payload
 from ..model.recorded import RecordedImage, RecordedTensor, Row, Step
@@ -80,9 +81,10 @@ class SamplePicker:
 
     def samples(self, tensors: Sequence[RecordedTensor], payload: Payload) -> list[Sample]:
         """A few images without outliers, that have all that is new. Most batches have nothing new, and give none."""
-        decoders = set(payload.stats.decoders)
+        decoders, balance = set(payload.stats.decoders), ledger.current.ledger.balance
         samples = self._picked(tensors, payload)
         payload.stats.decoders = decoders  # plan() is about the batch, and not about its check.
+        ledger.current.ledger.balance = balance  # So is the question of whether recording pays.
         self._batches += 1
         if self._batches in _BATCHES_THAT_SEND_AGAIN:
             self._steps.checked.clear()

@@ -133,11 +133,16 @@ class Files:
             return None
         return (self.cache and self.cache.of_jpeg(data, source.channels)) or source
 
+    @property
+    def may_decode(self) -> bool:
+        """In the place of another library's decoder."""
+        return self._may_be_lazy and has_window_decoder()
+
     def read_whole(self, path: str) -> bytes:
         """For OpenCV's decoder, which does not call open(). Empty unless it is a file that we may decode."""
         started = time.perf_counter()
         with contextlib.suppress(OSError, ValueError):
-            if self._may_be_lazy and has_window_decoder() and os.path.isfile(path):
+            if self.may_decode and os.path.isfile(path):
                 with io.FileIO(path) as file:
                     data = file.readall() if os.fstat(file.fileno()).st_size <= READ_AT_ONCE else b""
                 self._decoding.stats.read += time.perf_counter() - started

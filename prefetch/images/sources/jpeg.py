@@ -123,7 +123,7 @@ class Jpeg(ImageSource):
         self._decodes += 1
         ledger.spend(window.height * window.width * _OUR_DECODING + window.bottom * self.width * _PASSING)
         if is_whole := _jpeg.decode(self.data, window.top, window.left, out, blue_first):
-            self.decoding.stats.add_decoding("libjpeg-turbo", started)
+            self.decoding.stats.add_decoding("libjpeg-turbo", started, is_window=window != self.whole)
         return is_whole
 
     def _fill(self, window: Window, out: np.ndarray) -> None:

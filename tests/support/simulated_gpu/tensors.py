@@ -9,6 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from prefetch.transport.stand_ins import Watched
+
 from . import memory
 from .copies import account_for_copy
 from .memory import CPU, adopt, blocks_of, device_of, is_wrapper
@@ -273,6 +275,10 @@ _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 class Calls(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        stand_in = next((kind for kind in types if issubclass(kind, Watched)), None)
+        if stand_in and torch._C._is_torch_function_enabled():
+            with self:  # A real device is there for a subclass's own calls too.
+                return stand_in.__torch_function__(func, types, args, kwargs)
         if func in _FOR_ANY_TENSOR:
             return _FOR_ANY_TENSOR[func](*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else next(iter(tensors_in(args[:1])), None)

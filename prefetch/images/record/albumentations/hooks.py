@@ -16,6 +16,7 @@ from .compose import compose
 
 _OUR_DECODER = Shortcut("OpenCV decodes")
 _BGR = 1  # IMREAD_COLOR.
+_JPEG = b"\xff\xd8"
 
 
 def _decoding_fault(recorder: Recorder, flags: int) -> str:
@@ -26,30 +27,49 @@ def _decoding_fault(recorder: Recorder, flags: int) -> str:
     return "" if np.array_equal(ours, theirs) else "OpenCV's JPEG decoder gives other pixels than Pillow's"
 
 
-def _by_our_decoder(recorder: Recorder, path: Any, flags: Any = _BGR, *others: Any, **named: Any) -> np.ndarray | None:
-    """Even for a whole image it is the quicker."""
-    if others or named or type(flags) is not int or not isinstance(path, str):
-        return None
-    if flags not in (_BGR, getattr(sys.modules["cv2"], "IMREAD_COLOR_RGB", _BGR)):
-        return None
-    if not path.lower().endswith((".jpg", ".jpeg")) or not _OUR_DECODER.is_on:
-        return None
-    array = recorder.files.as_array(recorder.files.read_whole(path), blue_first=flags == _BGR)
+def _takes(flags: Any = _BGR, *others: Any, **named: Any) -> bool:
+    """Whether our decoder can do for these arguments. Even for a whole image it is the quicker."""
+    in_colour = _BGR, getattr(sys.modules["cv2"], "IMREAD_COLOR_RGB", _BGR)
+    return not (others or named) and type(flags) is int and flags in in_colour and _OUR_DECODER.is_on
+
+
+def _by_our_decoder(recorder: Recorder, data: bytes, flags: int = _BGR) -> np.ndarray | None:
+    array = recorder.files.as_array(data, blue_first=flags == _BGR)
     is_right = array is not None and _OUR_DECODER.allows(flags, lambda: _decoding_fault(recorder, flags))
     return array if is_right else None
 
 
+def _decoded(recorder: Recorder, original: Original, data: bytes, args: Any, kwargs: Any) -> Any:
+    if data and (array := _by_our_decoder(recorder, data, *args[1:], **kwargs)) is not None:
+        return array
+    started = time.perf_counter()
+    array = original(*args, **kwargs)
+    recorder.stats.add_decoding("opencv", started)
+    return array
+
+
+def _imdecode(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    encoded = args[0]
+    is_file = type(encoded) is np.ndarray and encoded.dtype == np.uint8 and encoded.ndim == 1
+    has_flags = len(args) + len(kwargs) == 2
+    is_ours = is_file and has_flags and _takes(*args[1:], **kwargs) and recorder.files.may_decode
+    return _decoded(
+        recorder, original, encoded.tobytes() if is_ours and encoded[:2].tobytes() == _JPEG else b"", args, kwargs
+    )
+
+
 def _imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     def read() -> Any:
-        if (array := _by_our_decoder(recorder, *args, **kwargs)) is not None:
-            return array
-        started = time.perf_counter()
-        array = original(*args, **kwargs)
-        recorder.stats.add_decoding("opencv", started)
-        return array
+        path = args[0]
+        is_ours = isinstance(path, str) and path.lower().endswith((".jpg", ".jpeg")) and _takes(*args[1:], **kwargs)
+        return _decoded(recorder, original, recorder.files.read_whole(path) if is_ours else b"", args, kwargs)
 
     cache = recorder.files.cache
     return read() if cache is None else cache.imread(read, args[0], [*args[1:], *kwargs.values()])
 
 
-WATCHING = [Hook("cv2", "imread", _imread), Hook("albumentations.core.composition", "Compose.__call__", compose)]
+WATCHING = [
+    Hook("cv2", "imread", _imread),
+    Hook("cv2", "imdecode", _imdecode),
+    Hook("albumentations.core.composition", "Compose.__call__", compose),
+]

@@ -14,7 +14,7 @@ from ...._stock_code import StockCode
 from ...model.recorded import TENSOR, Call, Lowering, RecordedImage, RecordedTensor, Row, Unsupported
 from ...model.unhooked import Unhooked
 from ...sources.memory import snapshot
-from ..recorder import Recorder
+from ..recorder import AFTER_MIXING, Recorder
 from .lazy_tensors import lazy_tensor, live_tensor_recording, real, tensor_recording
 from .recordings import TensorRecording
 
@@ -60,7 +60,7 @@ def is_plain(recording: TensorRecording | None) -> bool:
 def mapped(recorder: Recorder, recorded: RecordedTensor, lowering: Lowering, call: Call) -> RecordedTensor:
     """The tensor after a call that treats each image by itself. Raises Unsupported if it cannot be recorded."""
     if recorded.mixes:
-        raise Unsupported("comes after MixUp or CutMix; move it before, or into batch_transform=")
+        raise Unsupported(AFTER_MIXING)
     rows: list[Row] = [
         recorder.lowered(row, lowering, call) if isinstance(row, RecordedImage) else row for row in recorded.rows
     ]

@@ -10,7 +10,7 @@ import torch
 from ...._patching import Hook, Original
 from ...._torch_private import COLLATE_FUNCTIONS
 from ..recorder import Rule
-from . import calls, padded_batches, shapes, values
+from . import blends, calls, padded_batches, shapes, values
 
 COLLATING = [Hook(*COLLATE_FUNCTIONS, calls.collate, key=torch.Tensor)]
 
@@ -28,10 +28,13 @@ def _either(first: Rule, second: Rule, *call: Any) -> Any:
     return second(*call) if result is None else result
 
 
-_USUAL = shapes.RULES | values.RULES
+def _joined(*tables: dict[Original, Rule]) -> dict[Original, Rule]:
+    """A function's rules are asked in this order."""
+    rules: dict[Original, Rule] = {}
+    for table in tables:
+        for function, rule in table.items():
+            rules[function] = functools.partial(_either, rules[function], rule) if function in rules else rule
+    return rules
 
-# A padding collate function's rules are asked first.
-RULES: dict[Original, Rule] = _USUAL | {
-    function: functools.partial(_either, rule, _USUAL[function]) if function in _USUAL else rule
-    for function, rule in padded_batches.RULES.items()
-}
+
+RULES = _joined(padded_batches.RULES, shapes.RULES, values.RULES, blends.RULES)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torchvision import tv_tensors
 
 from .... import _torch_private as private
+from ...._stand_ins import CPU, METADATA, become, call_on_values, classes_for, without_values
 from ...explain.notes import Names
 from ...model import ledger
 from ...model.recorded import Call, RecordedImage, RecordedTensor, WholeBatch
@@ -23,34 +23,8 @@ from ..recorder import Recorder, active
 from .recordings import TensorRecording
 
 _RECORDING = "_prefetch_recording"
-_CPU = torch.device("cpu")
 _turning = threading.Lock()
 _turned = [0]  # How many lazy tensors have turned real.
-
-_METADATA = {
-    *(getattr(torch.Tensor, name) for name in ("dim", "size", "numel", "nelement", "element_size", "__len__")),
-    *(torch.Tensor.is_floating_point, torch.is_floating_point, torch.Tensor.is_complex, torch.numel),
-    *(
-        getattr(torch.Tensor, name).__get__
-        for name in (
-            *("layout", "requires_grad", "grad_fn", "is_leaf", "itemsize", "nbytes", "is_cpu", "is_cuda"),
-            *("is_meta", "is_mkldnn", "is_nested", "is_quantized", "is_sparse"),
-        )
-    ),
-}
-
-
-class _LikeTheRealClass(type(torch.Tensor)):  # type: ignore[misc]
-    """torchvision looks `fill=` and `dtype=` up by an input's exact class, and so may the user's code."""
-
-    def __hash__(cls) -> int:
-        return hash(cls.__bases__[-1])
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__bases__[-1]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.__bases__[-1](*(real(value, "a constructor") for value in args), **kwargs)
 
 
 def _known(name: str, of_recorded: Callable[[RecordedTensor], Any]) -> property:
@@ -71,7 +45,7 @@ class LazyTensor(torch.Tensor):
     shape = _known("shape", lambda recorded: torch.Size(recorded.shape))  # type: ignore[assignment]
     ndim = _known("ndim", lambda recorded: len(recorded.shape))  # type: ignore[assignment]
     dtype = _known("dtype", lambda recorded: recorded.dtype)  # type: ignore[assignment]
-    device = _known("device", lambda recorded: _CPU)  # type: ignore[assignment]
+    device = _known("device", lambda recorded: CPU)  # type: ignore[assignment]
 
     def recorded_tensor(self) -> RecordedTensor | None:
         """What it stands for, or None if it has been computed."""
@@ -87,7 +61,7 @@ class LazyTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA and args and tensor_recording(args[0]) is not None:
+        if func in METADATA and args and tensor_recording(args[0]) is not None:
             with private.without_subclass_functions():
                 return func(*args, **kwargs)
         recorder = active.value
@@ -122,15 +96,7 @@ class LazyTensor(torch.Tensor):
         return _turned_real(self, "deepcopy").__deepcopy__(memo)
 
 
-def _class_for(kind: type) -> type[LazyTensor]:
-    # tv_tensors.wrap(pixels, like=lazy) calls `wrap`, or as_subclass in older versions.
-    def wrap(tensor: torch.Tensor, like: Any, **kwargs: Any) -> Any:
-        return tensor.as_subclass(kind)
-
-    return _LikeTheRealClass(kind.__name__, (LazyTensor, kind), {"wrap": staticmethod(wrap), "__module__": __name__})
-
-
-_CLASSES = {kind: _class_for(kind) for kind in (torch.Tensor, tv_tensors.Image, tv_tensors.Video, tv_tensors.Mask)}
+_CLASSES = classes_for(LazyTensor, lambda value: real(value, "a constructor"), __name__)
 _REAL_CLASSES: dict[type, Any] = {lazy: kind for kind, lazy in _CLASSES.items()}
 
 
@@ -152,10 +118,9 @@ def _turned_real(tensor: torch.Tensor, operation: str) -> torch.Tensor:
     value = _computed(tensor, operation)
     if getattr(tensor.__dict__.get(_RECORDING), "shares_value", False):
         return value  # Two objects cannot both become one, so they go on standing in for it.
-    with _turning, private.without_subclass_functions():
+    with _turning:
         if isinstance(tensor, LazyTensor):
-            private.swap_tensor_impl(tensor, value.detach())
-            tensor.__class__ = _REAL_CLASSES[type(tensor)]
+            become(tensor, value)
             tensor.__dict__.pop(_RECORDING, None)
             _turned[0] += 1
     return tensor
@@ -172,18 +137,7 @@ def _call_on_pixels(
     operation = getattr(func, "__name__", "")
     if operation in ("__get__", "__set__"):
         operation = getattr(func.__self__, "__name__", operation)
-    found = []
-
-    def pixels(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return make(tensor, operation or "a torch function")
-
-    args, kwargs = private.tree_map_only(LazyTensor, pixels, (args, kwargs))
-    if found:
-        return func(*args, **kwargs)
-    # A lazy tensor inside a container that the walk above does not know is caught again at dispatch.
-    with private.without_subclass_functions():
-        return func(*args, **kwargs)
+    return call_on_values(func, args, kwargs, LazyTensor, lambda tensor: make(tensor, operation or "a torch function"))
 
 
 def tensor_recording(tensor: Any) -> TensorRecording | None:
@@ -204,8 +158,7 @@ def live_tensor_recording(recorder: Recorder, tensor: Any) -> TensorRecording | 
 def lazy_tensor(recorded: RecordedTensor, names: Names | None = None) -> LazyTensor:
     ledger.spend(costs.MAKING_A_LAZY_TENSOR)
     recording = TensorRecording(recorded, recorded.names if names is None else names)
-    tensor = private.tensor_without_data(_CLASSES[recorded.kind], recorded.shape, dtype=recorded.dtype, device=_CPU)
-    private.refuse_data_pointer(tensor)  # C++ code that we cannot catch then raises, and does not crash.
+    tensor = without_values(_CLASSES[recorded.kind], recorded.shape, recorded.dtype)
     tensor.__dict__[_RECORDING] = recording
     if active.value is not None and not isinstance(recorded.rows, WholeBatch):
         active.value.living.add(recording, recorded.images)

@@ -1,6 +1,6 @@
-"""Records a collate function that pads images to the largest, as detection and segmentation code does:
+"""Records a collate function that copies images into a new tensor, and perhaps pads them to the largest:
 
-    batch = images[0].new_full(shape, fill)
+    batch = images[0].new_full(shape, fill)  # Or torch.zeros(shape, dtype=...)
     for image, place in zip(images, batch):
         place[..., :height, :width].copy_(image)
 
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ...._patching import Original
 from ...model.levels import DTYPES, Levels
@@ -28,7 +29,7 @@ from ...model.unhooked import unhooked
 from ...model.view import EDGE, Axis, View
 from ...ops import geometry
 from ...sources.memory import InMemory
-from ..recorder import Recorder, Rule
+from ..recorder import Recorder, Rule, active
 from .calls import is_plain, start_tensor
 from .lazy_tensors import LazyTensor, lazy_tensor, live_tensor_recording, tensor_recording
 from .masks import start_mask
@@ -42,6 +43,7 @@ _FILLS: dict[Original, int | None] = {
     Tensor.new_ones: 1,
     Tensor.new_full: None,
 }
+_FACTORIES: dict[Original, int | None] = {torch.empty: 0, torch.zeros: 0, torch.ones: 1, torch.full: None}
 
 
 class _Blank(InMemory):
@@ -129,6 +131,48 @@ def _new(recorder: Recorder, function: Original, args: Arguments, kwargs: Named)
     return blanks and lazy_tensor(blanks)
 
 
+class NewBatches(TorchFunctionMode):
+    """While it is on, a tensor that is made from nothing is a lazy one, if it could take the samples' images."""
+
+    def __init__(self, recorder: Recorder, images: list[RecordedTensor]) -> None:
+        super().__init__()
+        self._recorder, self._images = recorder, images
+
+    @staticmethod
+    def for_samples_of(recorder: Recorder) -> NewBatches | None:
+        tensors = (
+            one.recorded
+            for one in recorder.living.of_this_batch()
+            if type(one) is TensorRecording and one.value is None
+        )
+        images = {(one.shape[:-2], one.dtype): one for one in tensors if len(one.rows) == 1 and len(one.shape) <= 3}
+        return NewBatches(recorder, list(images.values())) if images else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Named | None = None) -> Any:
+        kwargs = kwargs or {}
+        made = (
+            self._blanks(func, list(args), dict(kwargs))
+            if func in _FACTORIES and active.value is self._recorder
+            else None
+        )
+        return func(*args, **kwargs) if made is None else lazy_tensor(made)
+
+    def _blanks(self, func: Original, sizes: list[Any], kwargs: Named) -> RecordedTensor | None:
+        value, dtype = _FACTORIES[func], kwargs.pop("dtype", None)
+        if value is None:
+            value = (sizes.pop() if len(sizes) == 2 else kwargs.pop("fill_value", None)) if dtype else None
+        sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)) else sizes
+        if len(sizes) not in (3, 4) or not all(type(side) is int and side > 0 for side in sizes):
+            return None
+        if str(kwargs.pop("device", None) or torch.get_default_device()) != "cpu" or kwargs:
+            return None
+        for image in self._images:
+            is_large = all(side >= least for side, least in zip(sizes[-2:], image.shape[-2:]))
+            if is_large and (tuple(sizes[1:-2]), dtype or torch.get_default_dtype()) == (image.shape[:-2], image.dtype):
+                return _blanks(tuple(sizes), image.image_shape[0], value, image.dtype)
+        return None
+
+
 def _fill(recorder: Recorder, function: Original, args: Arguments, kwargs: Named) -> Any:
     recording = tensor_recording(args[0])
     if recording is None or kwargs or len(args) != 1 + (function is Tensor.fill_) or not is_plain(recording):
@@ -204,7 +248,18 @@ def _copy_of(recorder: Recorder, real: Tensor) -> TensorRecording | None:
     return start_tensor(recorder, real) if real.ndim == 3 else None
 
 
-def _paste(recorder: Recorder, place: Any, source: Any) -> bool:
+def _padded(
+    recorder: Recorder, row: RecordedImage, left: int, top: int, right: int, bottom: int, value: Any
+) -> RecordedImage:
+    if not (left or top or right or bottom):
+        return row.followed_by(Call(Tensor.contiguous, (), {}))
+    call = Call(torch.nn.functional.pad, ((left, right, top, bottom),), {"value": value})
+    return recorder.lowered(
+        row, lambda row, *_, **__: geometry.pad_with_value(row, left, top, right, bottom, value), call
+    )
+
+
+def _paste(recorder: Recorder, place: Any, source: Any, *, over_zeros: bool = False) -> bool:
     target = tensor_recording(place)
     if target is None or target.aliases is None or not isinstance(source, Tensor):
         return False
@@ -226,12 +281,10 @@ def _paste(recorder: Recorder, place: Any, source: Any) -> bool:
         return False
     right, bottom = blank.width - spot.left - row.width, blank.height - spot.top - row.height
     value = blank.levels.table[0, 0, 0].item()
-    call = Call(torch.nn.functional.pad, ((spot.left, right, spot.top, bottom),), {"value": value})
+    if over_zeros and (value or root.dtype.is_floating_point or root.dtype == torch.bool):  # Floats have -0.0.
+        return False
     try:
-        padded = recorder.lowered(
-            row, lambda row, *_, **__: geometry.pad_with_value(row, spot.left, spot.top, right, bottom, value), call
-        )
-        rows = _Pasted.of(root.rows, spot.image, padded)
+        rows = _Pasted.of(root.rows, spot.image, _padded(recorder, row, spot.left, spot.top, right, bottom, value))
         changed = [(member, _seen_from(recorder, member, seen, rows)) for member, seen in members]
     except Unsupported:
         return False
@@ -245,6 +298,19 @@ def _copy(recorder: Recorder, function: Original, args: Arguments, kwargs: Named
     return args[0] if len(args) == 2 and not kwargs and _paste(recorder, *args) else None
 
 
+def _add(recorder: Recorder, function: Original, args: Arguments, kwargs: Named) -> Any:
+    is_image = len(args) == 2 and not kwargs and isinstance(args[1], Tensor) and args[1].shape == args[0].shape
+    return args[0] if is_image and _paste(recorder, *args, over_zeros=True) else None
+
+
+def _is_already(recording: TensorRecording, index: Any, source: Any) -> bool:
+    """As at the end of `batch[n] += image`."""
+    view = tensor_recording(source) if type(index) is int else None
+    if view is None or view.aliases is None or view.aliases is not recording.aliases:
+        return False
+    return len(view.path) == 1 and not recording.path and view.path[0] == Call(Tensor.__getitem__, (index,), {})
+
+
 def _assign(recorder: Recorder, function: Original, args: Arguments, kwargs: Named) -> Any:
     tensor, index, source = args
     parts = index if type(index) is tuple else (index,)
@@ -252,6 +318,8 @@ def _assign(recorder: Recorder, function: Original, args: Arguments, kwargs: Nam
     recording = tensor_recording(tensor)
     if recording is None or not is_view or not is_plain(recording):
         return None
+    if _is_already(recording, index, source):
+        return True
     if type(recording.recorded.rows) is not _Pasted and not any(map(_is_blank, recording.recorded.rows)):
         return None
     return _paste(recorder, tensor[index], source) or None
@@ -294,6 +362,8 @@ RULES: dict[Original, Rule] = {
     Tensor.fill_: _fill,
     Tensor.zero_: _fill,
     Tensor.copy_: _copy,
+    Tensor.add_: _add,
+    Tensor.__iadd__: _add,
     Tensor.__setitem__: _assign,
     Tensor.__getitem__: _index,
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...._patching import Original
 from ...model import ledger
-from ...model.recorded import Call, RecordedImage, RecordedTensor, Row
+from ...model.recorded import Call, Erasure, RecordedImage, RecordedTensor, Row
 from ...ops import convert, erase, geometry
 from ...run import costs
 from ..recorder import Recorder, Rule, frozen
@@ -63,7 +63,7 @@ def _unbind(recorder: Recorder, recording: TensorRecording, call: Call) -> tuple
     return tuple(viewed(recording, part, Call(Tensor.__getitem__, (index,), {})) for index, part in enumerate(parts))
 
 
-def _box(recorded: RecordedTensor, index: Any) -> tuple[int, int, int, int]:
+def box_of(recorded: RecordedTensor, index: Any) -> tuple[int, int, int, int]:
     """Top, left, height and width, for an index that takes a rectangle of every image and channel."""
     parts, shape = list(index) if type(index) is tuple else [index], recorded.shape
     if parts[:1] and parts[0] is Ellipsis:
@@ -77,8 +77,24 @@ def _box(recorded: RecordedTensor, index: Any) -> tuple[int, int, int, int]:
     return rows.start, columns.start, len(rows), len(columns)
 
 
-def _slices(top: int, left: int, height: int, width: int) -> tuple[EllipsisType, slice, slice]:
+def slices_of(top: int, left: int, height: int, width: int) -> tuple[EllipsisType, slice, slice]:
     return ..., slice(top, top + height), slice(left, left + width)
+
+
+def _crop(image: RecordedImage, top: int, left: int, height: int, width: int) -> RecordedImage:
+    """A rectangle that lies within the image keeps its part of each erasure."""
+    erasures = []
+    for part in image.erasures:
+        rows = range(max(part.top, top), min(part.top + part.height, top + height))
+        columns = range(max(part.left, left), min(part.left + part.width, left + width))
+        if rows and columns:
+            values = part.values
+            if values.shape[1:] != (1, 1):
+                values = values[slices_of(rows[0] - part.top, columns[0] - part.left, len(rows), len(columns))].clone()
+            erasures.append(Erasure(rows[0] - top, columns[0] - left, len(rows), len(columns), values))
+    if not image.erasures:
+        return geometry.crop(image, top, left, height, width)
+    return geometry.crop(image._replace(erasures=()), top, left, height, width)._replace(erasures=tuple(erasures))
 
 
 def _index(recorder: Recorder, recording: TensorRecording, call: Call) -> Tensor | None:
@@ -90,9 +106,9 @@ def _index(recorder: Recorder, recording: TensorRecording, call: Call) -> Tensor
     if type(index) is slice and index.step in (None, 1) and len(recorded.shape) > 3:
         chosen = range(recorded.shape[0])[index]
         return viewed(recording, _rows(recorded, index), call._replace(args=(slice(chosen.start, chosen.stop),)))
-    box = _box(recorded, index)
-    call = call._replace(args=(_slices(*box),))
-    return viewed(recording, mapped(recorder, recorded, with_arguments(geometry.crop, *box), call), call)
+    box = box_of(recorded, index)
+    call = call._replace(args=(slices_of(*box),))
+    return viewed(recording, mapped(recorder, recorded, with_arguments(_crop, *box), call), call)
 
 
 def _assigned(image: Tensor, index: Any, values: Tensor) -> Tensor:
@@ -102,7 +118,7 @@ def _assigned(image: Tensor, index: Any, values: Tensor) -> Tensor:
 
 def _assign(recorder: Recorder, recording: TensorRecording, call: Call) -> Result:
     (index, values), recorded = call.args, recording.recorded
-    box = _box(recorded, index)
+    box = box_of(recorded, index)
     if type(values) in (int, float) and (recorded.dtype.is_floating_point or 0 <= values <= 255):
         values = torch.full((1, 1, 1), values, dtype=recorded.dtype, device="cpu")
     if type(values) is not Tensor or values.ndim > min(len(recorded.shape), 3) or values.requires_grad:
@@ -112,7 +128,7 @@ def _assign(recorder: Recorder, recording: TensorRecording, call: Call) -> Resul
     values = values.reshape((1,) * (3 - values.ndim) + values.shape).to(recorded.dtype, copy=True)
     ledger.spend(costs.ERASING)
     erased = mapped(
-        recorder, recorded, with_arguments(erase.erase, *box, values), Call(_assigned, (_slices(*box), values), {})
+        recorder, recorded, with_arguments(erase.erase, *box, values), Call(_assigned, (slices_of(*box), values), {})
     )
     return change_in_place(recorder, recording, erased, call)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,7 +49,7 @@ def _constant(value: Any, recorded: RecordedTensor) -> tuple[Any, Hashable]:
     """A number, or one a channel, as an operand for one image and as a key."""
     if value is None or type(value) in (int, float, bool, str):
         return value, repr(value)  # Which tells 1 from 1.0, and 0.0 from -0.0.
-    if isinstance(value, float):  # NumPy's.
+    if isinstance(value, (float, np.float32)):  # torch takes NumPy's as it takes Python's.
         return _constant(float(value), recorded)
     if type(value) is not Tensor or not value.is_cpu or value.requires_grad or value.ndim > len(recorded.shape):
         raise TypeError("not a constant")

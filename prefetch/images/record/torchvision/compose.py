@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ...._patching import Original
-from ....monitor.stats import CPU, DEVICE
+from ....monitor.stats import BESIDE, CPU, DEVICE
 from ...explain.notes import NO_GAIN, PAUSED, is_torchvisions, name_of
 from ..living import Recording
 from ..pillow.lazy_images import image_recording
@@ -93,7 +93,12 @@ def _step(recorder: Recorder, step: Any, inputs: tuple[Any, ...]) -> Any:
     notes = recorder.notes
     name, composes, cause = notes.enter_step(step), notes.composes, notes.cause
     result = step(*inputs)
-    recordings = list(filter(None, map(_recording_of, _images(result))))
+    parts = _images(result)
+    recordings = list(filter(None, map(_recording_of, parts)))
+    is_unnamed = len(parts) > len(recordings) > 0 and not any(name in recording.names for recording in recordings)
+    if is_unnamed and _changes_only_the_rest(_images(inputs), parts):
+        recorder.stats.place(name, BESIDE)
+        return result
     # A preset class that only passes the image to a Compose of its own does no work itself.
     if composes == notes.composes or is_torchvisions(step):
         for recording in recordings:
@@ -102,6 +107,15 @@ def _step(recorder: Recorder, step: Any, inputs: tuple[Any, ...]) -> Any:
     if not recordings:
         _place_on_cpu(recorder, step, inputs, result, has_cause=notes.cause is not cause)
     return result
+
+
+def _changes_only_the_rest(before: list[Any], after: list[Any]) -> bool:
+    """Whether a step has made new tensors, of which none is recorded or could be an image."""
+    known = set(map(id, before))
+    new = [part for part in after if id(part) not in known]
+    return bool(new) and all(
+        isinstance(part, torch.Tensor) and part.ndim < 3 and not _recording_of(part) for part in new
+    )
 
 
 def _recording_of(value: Any) -> Recording | None:
@@ -137,7 +151,7 @@ def _place_on_cpu(recorder: Recorder, step: Any, inputs: tuple[Any, ...], result
     elif is_known and not is_recordable and image is not None:
         reason = _why_not_recordable(image)
     elif is_known and _is_view(made, image):
-        reason = f"{name} only makes a view of the image"
+        reason = f"{name} returned its input, or a view of it"
     elif is_known:
         reason = f"{name} has no GPU version for this input"
     else:

@@ -74,5 +74,5 @@ def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any
             return torch.from_numpy(source.read(source.whole).copy()).permute(2, 0, 1)
     started = time.perf_counter()
     image = decode(data, mode)
-    recorder.stats.add_decoding("pillow", started)
+    recorder.stats.add_decoding("torchcodec" if decode is operator else "torchvision", started)
     return image if files.cache is None else files.cache.shrunk_tensor(image, data)

@@ -22,5 +22,5 @@ class GpuJpeg(Jpeg):
         placed = place_scan(self.data, window, payload)
         if placed is None:
             return super().place(window, payload)
-        self.decoding.stats.add_decoding("gpu", started)
+        self.decoding.stats.add_decoding("gpu", started, is_window=window != self.whole)
         return placed

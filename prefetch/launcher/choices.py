@@ -1,0 +1,13 @@
+"""The options of the command line and of install()."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+CACHES, DECODERS = ("host", "device"), ("cpu", "gpu")
+
+
+class Choices(NamedTuple):
+    cache: str | None = None
+    decode: str = "cpu"
+    compare: bool = False

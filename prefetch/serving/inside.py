@@ -1,0 +1,141 @@
+"""Serves the DataLoaders inside a wrapped loader that has code of its own, which runs as it is."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+
+from .._intercepting import Serving
+from .._options import Options
+from .._torch_private import InlineIterator, Settings, WorkersIterator
+from ..engine import Engine
+from ..monitor.meter import Meter
+from ..monitor.stats import Times
+from ..readers.base import is_data_loader
+from ..transport.following import Follower
+from .server import Server, why_not_served
+
+_DEEPEST, _WIDEST = 3, 64  # Of the search through a loader's attributes.
+_FOR_WHOLE_BATCHES = ("augment", "batch_transform", "dtype", "memory_format", "seed")
+
+
+def loader_inside(holder: Any) -> Any:
+    """The nearest DataLoader that can be found without running anything, which may be the holder itself, or None."""
+    level = [holder]
+    for _ in range(_DEEPEST + 1):
+        for value in level:
+            if is_data_loader(value) and "collate_fn" in vars(value):  # Accelerate's only look like one.
+                return value
+        level = [part for value in level for part in itertools.islice(_parts(value), _WIDEST)]
+    return None
+
+
+def _parts(value: Any) -> Any:
+    if type(value) in (list, tuple, dict):
+        return value.values() if type(value) is dict else value
+    return vars(value).values() if hasattr(type(value), "__iter__") and hasattr(value, "__dict__") else ()
+
+
+def why_not_servable(loader: Any) -> str:
+    """For a DataLoader that nobody has iterated yet."""
+    if type(loader)._get_iterator.__module__.startswith("torchdata."):
+        return "it has an iterator of its own"
+    return why_not_served(WorkersIterator if loader.num_workers else InlineIterator, loader)
+
+
+class LoaderServer(Server):
+    """It meets readers/base.py's contract for an Inside. Its engines share one meter."""
+
+    def __init__(self, loader: Any, options: Options, *, takes_gpu_tensors: bool = False) -> None:
+        """If the loader's own code `takes_gpu_tensors`, it gets real ones, and only passes them on."""
+        super().__init__()
+        inner = loader_inside(loader)
+        self._reason = "" if inner is None else why_not_servable(inner)
+        self.is_expected = inner is not None and not self._reason
+        self.gives_new_tensors = takes_gpu_tensors
+        self.last: Engine | None = None
+        self._meter, self._times = Meter(), Times()
+        self._device = options.device
+        self._is_read_on_cpu = options.augment is not None
+        self._takes_gpu_tensors = takes_gpu_tensors and not self._is_read_on_cpu
+        self._options = dataclasses.replace(options, **dict.fromkeys(_FOR_WHOLE_BATCHES))  # type: ignore[arg-type]
+        if self._is_read_on_cpu:  # Those two options are then about augment=.
+            self._options = dataclasses.replace(self._options, offload=options.offload and "auto", decode="cpu")
+        self._scopes: list[Serving] = []
+
+    def outer_options(self, options: Options) -> Options:
+        """What is left to do once the loader's own code has run."""
+        if not self.is_expected:
+            return options
+        options = dataclasses.replace(options, cache=None, on_error="raise")
+        return options if options.augment is not None else dataclasses.replace(options, offload=False, decode="cpu")
+
+    @property
+    def why_not(self) -> str:
+        return self._reason
+
+    def start(self, device: torch.device) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._scopes.append(Serving(self.serve))
+        self._scopes[-1].__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._scopes.pop().__exit__()
+
+    def _engine_for(self, settings: Settings) -> Engine:
+        device = self._device or self._options.resolve_device()
+        if self._takes_gpu_tensors:
+            return Engine(settings, dataclasses.replace(self._options, device=device))
+        guess = dataclasses.replace(self._options, device=device).resolve_device() if device.type == "cuda" else None
+        follower = Follower(
+            self._options.depth, self._times, is_hidden=False, device=None if self._is_read_on_cpu else guess
+        )
+        return Engine(settings, dataclasses.replace(self._options, device=device), follower=follower)
+
+    def prospect(self, loader: Any) -> Engine | None:
+        """The engine that has served last, or else one like that which will."""
+        if self.last is not None or not self.is_expected or self._reason:
+            return self.last
+        return self._engine_for(Settings().take_from(loader_inside(loader)))
+
+    def new_engine(self, loader: Any, settings: Settings) -> Engine:
+        self.last = self._engine_for(settings)
+        self.last.meter, self._reason = self._meter, ""
+        return self.last
+
+    def decline(self, loader: Any, reason: str) -> None:
+        self._reason = reason if self.last is None else ""
+
+    def check_served(self) -> None:
+        if self.last is not None or not self.is_expected:
+            return
+        self._reason = self._reason or (
+            "its DataLoader was started before it was wrapped, or in another thread, where only prefetch.install() "
+            "can reach it"
+        )
+        options = self._options
+        asked = {
+            "offload=True": options.offload is True,
+            "cache=": options.cache is not None,
+            'on_error="replace"': options.on_error == "replace",
+        }
+        for name in filter(asked.get, asked):
+            raise ValueError(f"{name} cannot be used with this loader, because {self._reason}.")
+
+    def set_epoch(self, loader: Any, epoch: int) -> None:
+        """For one DataLoader's sampler and dataset, in persistent workers too."""
+        with self._lock:
+            self._entry_for(loader).engine.set_epoch(epoch)
+
+    def close(self) -> None:
+        """An epoch that the loader's own code holds open is that code's to end."""
+        for entry in list(self._entries.values()):
+            loader = entry.loader()
+            running = [iterator for iterator in entry.iterators if iterator._is_running]
+            if all(iterator is getattr(loader, "_iterator", None) for iterator in running):
+                entry.engine.close()

@@ -1,0 +1,116 @@
+"""Gives each DataLoader that it is asked about an engine, and an iterator over that.
+
+An engine holds a loader's settings and never the loader, and only while one of its iterators lives. So a loader that
+is dropped takes its workers along at once, as it does under torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from .._native import has_ring
+from .._torch_private import InlineIterator, Settings, WorkersIterator
+from ..datasets.generated import Generated
+from ..engine import Engine
+from ..readers.base import why_torch_must_read
+from .iterators import Served, ServedByWorkers, ServedInline
+
+# An engine keeps its ring and what it has learnt for its loader's next epoch. A program may have thousands of loaders.
+_MOST_ENGINES = 8
+
+
+@dataclass
+class _Entry:
+    loader: weakref.ref[Any]
+    engine: Engine
+    iterators: weakref.WeakSet[Served] = field(default_factory=weakref.WeakSet)
+
+
+def why_not_served(kind: type, loader: Any) -> str:
+    """Or ""."""
+    if kind not in (InlineIterator, WorkersIterator):
+        return f"it has an iterator of its own, {kind.__name__}"
+    if not has_ring():
+        return "cuda-prefetch was installed without its C++ extension"
+    if isinstance(loader.dataset, Generated):
+        return "a Generated needs CudaPrefetcher to put it on the device"
+    is_odd = (kind is WorkersIterator) != (loader.num_workers > 0) or (kind is InlineIterator and loader.timeout)
+    if is_odd or not Settings.can_describe(loader):
+        return "its settings are not ones that DataLoader makes"
+    return why_torch_must_read(loader.dataset)
+
+
+class Server:
+    """A subclass says what its engines are like."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def new_engine(self, loader: Any, settings: Settings) -> Engine:
+        raise NotImplementedError
+
+    def notes_for(self, loader: Any) -> dict[str, None] | None:
+        """Where its warnings are to go, if not to the user."""
+        return None
+
+    def decline(self, loader: Any, reason: str) -> None:
+        raise NotImplementedError
+
+    def after_last_iterator(self, engine: Engine) -> None: ...
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [entry.engine for entry in list(self._entries.values())]
+
+    @staticmethod
+    def may_serve(loader: Any) -> bool:
+        return get_worker_info() is None and hasattr(loader, "_index_sampler")
+
+    def serve(self, kind: type, loader: Any) -> Served | None:
+        if not self.may_serve(loader):
+            return None
+        if reason := why_not_served(kind, loader):
+            self.decline(loader, reason)
+            return None
+        if self._pid != os.getpid():  # Another thread may have held it at the fork.
+            self._lock, self._pid = threading.RLock(), os.getpid()
+        iterator = object.__new__(ServedInline if kind is InlineIterator else ServedByWorkers)
+        with self._lock:
+            entry = self._entry_for(loader, is_for_new_workers=True)
+            entry.iterators.add(iterator)
+        return iterator.start(loader, entry.engine, self.notes_for(loader), functools.partial(self._end, entry))
+
+    def _entry_for(self, loader: Any, *, is_for_new_workers: bool = False) -> _Entry:
+        entries, key = self._entries, id(loader)
+        entry = entries.pop(key, None)
+        # Persistent workers belong to their iterator, and torch would start others for a second one.
+        is_taken = is_for_new_workers and entry is not None and entry.engine.policy.keeps_workers
+        if entry is None or entry.loader() is not loader or is_taken:
+            engine = self.new_engine(loader, Settings().take_from(loader))
+            entry = _Entry(weakref.ref(loader, functools.partial(_forget, weakref.ref(self), key)), engine)
+        entry.engine.loader.take_from(loader)
+        entries[key] = entry
+        spare = [key for key, other in list(entries.items()) if other.engine.options.cache is None]
+        for key in spare[:-_MOST_ENGINES]:
+            entries.pop(key, None)
+        return entry
+
+    def _end(self, entry: _Entry) -> None:
+        if self._pid == os.getpid():
+            with self._lock:
+                if not any(iterator._run is not None for iterator in entry.iterators):
+                    self.after_last_iterator(entry.engine)
+
+
+def _forget(server: weakref.ref[Server], key: int, loader: object) -> None:
+    if (living := server()) is not None:
+        living._entries.pop(key, None)
