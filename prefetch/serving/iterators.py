@@ -6,6 +6,7 @@ torch's own __next__ stays, so its profiler range, its count and its warning abo
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,16 +87,16 @@ class Served:
         task = None if self._run is None else self._run.schedule.pull_aside()
         return _END if task is None else task.index
 
-    def _end(self) -> None:
+    def _end(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         run, self._run = self._run, None
-        if run is not None and self._pid == os.getpid():
+        if run is not None and not is_finalizing() and self._pid == os.getpid():
             with self._engine.lock:
                 run.leave()
                 if self._persistent_workers:  # type: ignore[attr-defined]
                     self._engine.end_workers()
 
-    def __del__(self) -> None:
-        if self._on_end is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._on_end is not None and not is_finalizing():  # By then every engine has been closed.
             self._end()
             self._on_end()
 

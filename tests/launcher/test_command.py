@@ -35,6 +35,8 @@ def train(rank=0):
     torch.manual_seed(rank)
     photos = datasets.ImageFolder(sys.argv[1], T.Compose([T.RandomResizedCrop(16), T.ToTensor()]))
     batches = iter(DataLoader(photos, 8, shuffle=True, num_workers=1))
+    global kept  # Until Python shuts down.
+    kept = batches
     data = b"".join(images.numpy().tobytes() for images, _ in batches)
     served = type(batches).__module__.startswith("prefetch")
     os.write(1, f"{hashlib.md5(data).hexdigest()} {torch.rand(1)} {torch.get_num_threads()} {served}\\n".encode())

@@ -175,7 +175,7 @@ def test_a_wrapped_loader_is_left_alone_and_so_is_compares_stock_side(folder):
 
 
 def test_a_loader_that_cannot_be_served_runs_as_it_is():
-    from torchdata.stateful_dataloader import StatefulDataLoader
+    StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
     def script():
         return list(DataLoader(IterableWrapper(range(5)), 2, True)), list(StatefulDataLoader(Draws(), 4))

@@ -20,7 +20,7 @@ class Blending(NamedTuple):
     patch: tuple[int, int, int, int, int, int] | None
     after: tuple[torch.dtype | None, ...] = ()  # Casts, with None for rounding.
 
-    def of(self, first: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    def write(self, first: torch.Tensor, other: torch.Tensor, out: torch.Tensor) -> None:
         """For single images, or for stacks. It changes the first."""
         if self.patch is None:
             first.add_(other)
@@ -28,9 +28,10 @@ class Blending(NamedTuple):
             top, left, height, width, from_top, from_left = self.patch
             patch = other[..., from_top : from_top + height, from_left : from_left + width]
             first[..., top : top + height, left : left + width] = patch
-        for dtype in self.after:
+        is_cast_by_copy = self.after[-1:] == (out.dtype,)
+        for dtype in self.after[: len(self.after) - is_cast_by_copy]:
             first = first.round_() if dtype is None else first.to(dtype)
-        return first
+        out.copy_(first)
 
 
 def _mix_up(batch: torch.Tensor, share: float) -> None:

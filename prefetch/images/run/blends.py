@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,11 +36,11 @@ class Blended(NamedTuple):
     def write(self, made: Sequence[torch.Tensor], written: torch.Tensor) -> None:
         places = written.view(-1, *self.output.image_shape)
         for rows, first, other, how in self.parts:
-            values, start = made[first] if how is None else how.of(made[first], made[other]), 0
+            start = 0
             for _, run in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
-                count = len(list(run))
-                places[rows[start] : rows[start] + count] = values[start : start + count]
-                start += count
+                these = slice(start, start + len(list(run)))
+                out, start = places[rows[start] : rows[these.stop - 1] + 1], these.stop
+                out.copy_(made[first][these]) if how is None else how.write(made[first][these], made[other][these], out)
 
 
 def _blend_of(row: Row) -> Blend | None:
@@ -91,31 +91,48 @@ def taken_apart(plan: Plan) -> tuple[Plan, list[Blended], list[Output]]:
 class Blender:
     """On the CPU, one image at a time. An image is usually in two blends, and its steps are done once for both."""
 
-    def __init__(self, blends: Sequence[Blend]) -> None:
-        self._uses = Counter(id(image.steps) for blend in blends for image in (blend.first, blend.other))
-        self._kept: dict[tuple[int, int], InMemory] = {}
+    def __init__(self, blends: dict[int, Blend]) -> None:
+        """By their places."""
+        self._blends = blends
+        self._users: dict[Hashable, list[int]] = defaultdict(list)
+        for at, blend in blends.items():
+            for image in (blend.first, blend.other):
+                self._users[_steps_of(image)].append(at)
+        self._kept: dict[Hashable, InMemory] = {}
+        self._rooms: dict[Hashable, torch.Tensor] = {}  # Fresh memory for each image would cost more than the blend.
         self._surface: Any = canvas.new_canvas() if canvas.is_built() else None
 
-    def __call__(self, blend: Blend) -> torch.Tensor:
-        return blend.how.of(self._value(blend.first), self._value(blend.other))
+    def write(self, places: torch.Tensor) -> None:
+        """A blend is followed by those that share an image with it, so that few images are kept at a time."""
+        waiting = list(reversed(self._blends))
+        while waiting:
+            if (blend := self._blends.pop(at := waiting.pop(), None)) is not None:
+                blend.how.write(self._value(blend.first, at, 0), self._value(blend.other, at, 1), places[at])
+                waiting += (*self._users[_steps_of(blend.first)], *self._users[_steps_of(blend.other)])
 
-    def _value(self, image: RecordedImage) -> torch.Tensor:
+    def _value(self, image: RecordedImage, at: int, side: int) -> torch.Tensor:
+        key = _steps_of(image)
+        (later := self._users[key]).remove(at)
         if not canvas.can_draw(image):
             return stock_result(image).as_subclass(torch.Tensor).reshape(image.shape)
-        key = id(image.source), id(image.steps)
-        self._uses[key[1]] -= 1
-        if key not in self._kept and self._uses[key[1]] and not image.has_value_padding:
+        if later and key not in self._kept and not image.has_value_padding:
             levels = np.empty((3, image.height, image.width), np.uint8)
             self._draw(image._replace(levels=RAW[3], channels=3, erasures=()), levels, torch.uint8)
             self._kept[key] = InMemory(levels.transpose(1, 2, 0))
         if key in self._kept:
-            source = self._kept[key] if self._uses[key[1]] else self._kept.pop(key)
+            source = self._kept[key] if later else self._kept.pop(key)
             image = image._replace(source=source, steps=(View.whole(image.height, image.width),))
-        value = torch.empty(image.shape, dtype=image.levels.dtype, device="cpu")
-        self._draw(image, canvas.bits_of(value), value.dtype)
-        return value
+        room = side, image.shape, image.levels.dtype
+        if room not in self._rooms:
+            self._rooms[room] = torch.empty(image.shape, dtype=image.levels.dtype, device="cpu")
+        self._draw(image, canvas.bits_of(self._rooms[room]), image.levels.dtype)
+        return self._rooms[room]
 
     def _draw(self, image: RecordedImage, out: np.ndarray, dtype: torch.dtype) -> None:
         window = image.first_view.window()
         canvas.draw(self._surface, image, image.source.read(window), window, out, dtype)
         image.source.forget()
+
+
+def _steps_of(image: RecordedImage) -> Hashable:
+    return id(image.source), id(image.steps)

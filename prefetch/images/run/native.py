@@ -73,11 +73,10 @@ class NativeBackend:
             canvas.draw_all(tensor.rows, canvas.bits_of(places), places.dtype)
             placements[tensor.rows.first.names, True] = None
         else:
-            blends = [row.blend for row in tensor.images if row.blend]
-            blender = Blender(blends) if blends else None
+            blends = {}
             for number, (row, out) in enumerate(zip(tensor.rows, canvas.bits_of(places))):
-                if blender and isinstance(row, RecordedImage) and row.blend:
-                    places[number] = blender(row.blend)
+                if isinstance(row, RecordedImage) and row.blend:
+                    blends[number] = row.blend
                     placements[row.names, self.needs_no_calls(row.blend.first) or self.is_asked_for] = None
                 elif isinstance(row, RecordedImage):
                     is_drawn = self.needs_no_calls(row)
@@ -85,6 +84,8 @@ class NativeBackend:
                     placements[row.names, is_drawn or self.is_asked_for] = None
                 else:
                     places[number] = row.as_subclass(torch.Tensor).reshape(out.shape)
+            if blends:
+                Blender(blends).write(places)
         for names, has_moved in placements:
             for name in (*names, *tensor.names):
                 stats.place(name, *((DEVICE,) if has_moved else (CPU, NOT_EXACT)))

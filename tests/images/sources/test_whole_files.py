@@ -1,6 +1,7 @@
 """Files that are decoded whole, for cv2.imread and np.array, and phone photos with a second picture inside."""
 
 import builtins
+import contextlib
 from unittest import mock
 
 import counting
@@ -9,12 +10,16 @@ import pytest
 import torch
 from helpers import Pictures, assert_matches_unwrapped, picture
 from jpegs import saved
+from meddling import wrapping
 from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms import functional as F
 
 from prefetch import CudaPrefetcher
+from prefetch.images.record.pillow.lazy_images import image_recording
 from prefetch.images.sources import files
 from prefetch.images.sources.jpeg import has_window_decoder
 
@@ -152,3 +157,26 @@ def test_each_picture_of_a_phone_photo(tmp_path, read, decode, device):
     loader = loader_of(lambda path: PHONE_READS[read](Image.open(path)), tmp_path / "a.jpg")
     plan = assert_matches_unwrapped(lambda: loader, device, decode=decode if device == "cuda" else "cpu")
     assert (plan.decoder == "pillow") == (read == "the second")
+
+
+@pytest.mark.parametrize("then", ["crop", "draw", "change the array", "patch"])
+def test_a_photo_that_opencv_decodes_from_bytes_and_hands_to_pillow(photos, then, device):
+    """As Ultralytics' classifier reads its files."""
+    import cv2
+
+    recipe = transforms.Compose([transforms.RandomResizedCrop(224), transforms.ToTensor()])
+    lazy = []
+
+    def read(path):
+        array = cv2.cvtColor(cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
+        lazy.append(image_recording(image := Image.fromarray(array)) is not None)
+        if then == "draw":
+            image.paste(0, (9, 9, 200, 200))
+        elif then == "change the array":
+            array //= 2
+        return image
+
+    with wrapping(Image, "frombuffer")(None) if then == "patch" else contextlib.nullcontext():
+        plan = assert_matches_unwrapped(lambda: DataLoader(ImageFolder(photos, recipe, loader=read), 6), device)
+    assert (plan.decoder, "whole images" in str(plan)) == ("libjpeg-turbo", True)
+    assert lazy == [False] * 12 + [then != "patch"] * 12

@@ -18,6 +18,7 @@ RECORDING = [
     Hook("PIL.Image", "Image.transform", methods.transform),
     Hook("PIL.Image", "Image.filter", methods.filter_image),
     Hook("PIL.Image", "Image.point", methods.point),
+    Hook("PIL.Image", "fromarray", methods.from_array),
     Hook("PIL.Image", "blend", modules.blend),
     Hook("PIL.ImageOps", "autocontrast", modules.autocontrast),
     Hook("PIL.ImageOps", "equalize", modules.equalize),

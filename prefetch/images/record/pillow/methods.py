@@ -7,6 +7,7 @@ import inspect
 import math
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageFile
 
 from ...._patching import Handler, Original
@@ -18,7 +19,7 @@ from ...ops import box_blur, colour, convert, geometry, warp
 from ...run.large_images import is_oversized
 from ...sources.memory import InMemory, snapshot
 from ...sources.opened import is_jpeg
-from ..recorder import Recorder, frozen, replaced_for
+from ..recorder import FEWEST_PIXELS_ON_CPU, Recorder, frozen, replaced_for
 from .lazy_images import (
     ImageRecording,
     PixelAccess,
@@ -209,6 +210,15 @@ def convert_image(recorder: Recorder, original: Original, image: Any, /, *args: 
         # Making RGB of a grey file is part of opening it, and has no name in plan().
         recorded, names = result.recorded, result.names if mode == "L" or recorded.calls else names
     return lazy_image_for(ImageRecording(recorded, names), image)
+
+
+def from_array(recorder: Recorder, original: Original, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A copy of a photo's array is quicker to make than Pillow's four bytes a pixel, and to read a window of."""
+    is_rgb = type(array) is np.ndarray and array.dtype == np.uint8 and array.shape[2:] == (3,) and not (args or kwargs)
+    is_photo = is_rgb and array.flags.c_contiguous and array.size >= 3 * FEWEST_PIXELS_ON_CPU
+    if not (is_photo and recorder.records and can_defer_pillow()) or replaced_for(original):
+        return original(array, *args, **kwargs)
+    return lazy_image_for(first_recording(InMemory(array.copy())), None)
 
 
 def to_bytes(recorder: Recorder, original: Original, image: Any, /, *args: Any, **kwargs: Any) -> Any:

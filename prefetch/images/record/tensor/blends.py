@@ -2,7 +2,7 @@
 
     mixed = image.float() * share + other.float() * (1 - share)       mixed[:, top:bottom, left:right] = other[...]
 
-Rounding and casts may follow. These rules are asked when the usual ones have given up.
+Rounding and casts may follow. These rules are asked before the usual ones, and leave them all other calls.
 """
 
 from __future__ import annotations
@@ -138,7 +138,9 @@ def _after(recorder: Recorder, recording: TensorRecording, call: Call) -> Result
     if not is_known or call.kwargs or recorded.dtype != torch.float32 or not is_plain(recording):
         return None
     blends = [image.blend for image in recording.images()]
-    if not all(blend and (dtype != torch.uint8 or _fits_a_byte(blend)) for blend in blends):
+    if not recorder.batch.is_collating or not all(
+        blend and (dtype != torch.uint8 or _fits_a_byte(blend)) for blend in blends
+    ):
         return None
 
     def lowering(image: RecordedImage, *_: Any) -> RecordedImage:

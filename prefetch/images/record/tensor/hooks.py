@@ -37,4 +37,4 @@ def _joined(*tables: dict[Original, Rule]) -> dict[Original, Rule]:
     return rules
 
 
-RULES = _joined(padded_batches.RULES, shapes.RULES, values.RULES, blends.RULES)
+RULES = _joined(padded_batches.RULES, blends.RULES, shapes.RULES, values.RULES)
