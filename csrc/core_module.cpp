@@ -9,6 +9,7 @@
 #include <cstring>
 #include <thread>
 
+#include "gil.h"
 #include "objects.h"
 #include "permutation.h"
 #include "ring.h"
@@ -63,7 +64,7 @@ void permute(const py::buffer& positions, uint64_t size, uint64_t key) {
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  using WithoutGil = py::call_guard<prefetch::WithoutGil>;
 
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "gil.h"
 #include "jpeg.h"
 
 namespace py = pybind11;
@@ -28,7 +29,7 @@ bool decode(std::string_view file, uint32_t top, uint32_t left, const py::buffer
   }
   jpeg::Window window{top, left, static_cast<uint32_t>(view.shape[0]),
                       static_cast<uint32_t>(view.shape[1])};
-  py::gil_scoped_release released;
+  prefetch::WithoutGil released;
   return jpeg::Decoder().decode(bytes_of(file), window, static_cast<uint8_t*>(view.ptr), blue_first);
 }
 

@@ -10,6 +10,7 @@ Python 3.13, a class that has been changed a thousand times loses its attribute 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -106,7 +107,7 @@ class _Assignments:
         self._original.__delete__(instance)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
+        return other is self or self._original == other
 
     def __hash__(self) -> int:
         return hash(self._original)
@@ -142,6 +143,7 @@ def _changes(hook: Hook, switch: Switch[Any] | None) -> list[_Change]:
         return _code_swap(theirs, gated)
     ours: Any
     if hasattr(theirs, "__set__"):
+        theirs = inspect.getattr_static(owner, attribute)  # Which may be another hook's.
         ours = _Assignments(theirs, gated(theirs.__set__))
     elif isinstance(theirs, OPERATORS):
         ours = _Operator(theirs, gated(theirs))

@@ -123,6 +123,17 @@ def is_streamed(loader: Any) -> bool:
     return loader._dataset_kind == _dataloader._DatasetKind.Iterable
 
 
+def map_fetcher(loader: Any) -> Any:
+    if is_streamed(loader):
+        raise AttributeError("under cuda-prefetch, the iterator over a stream has no _dataset_fetcher")
+    return _fetch._MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last)
+
+
+def has_loaders_settings(loader: Any) -> bool:
+    """Whether DataLoader's own __init__ has run on it."""
+    return "_dataset_kind" in vars(loader)
+
+
 class Settings(torch.utils.data.DataLoader[Any]):
     """A plain DataLoader with what torch's iterators would read from another loader, and none of that one's code."""
 

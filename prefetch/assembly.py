@@ -66,7 +66,23 @@ class Assembly:
             )
 
     def build(self, source: Source, schedule: Schedule, *, keeps_workers: bool, reads_ahead: bool) -> Pipeline:
-        assert self.runner is not None
+        """The ring stops being the spare at once, since the collector may end an old pipeline at any moment."""
+        if source.workers:
+            slots = source.workers * max(2, source.loader.prefetch_factor or 2)
+        else:
+            slots = self._options.depth + 2 if self._stream.is_async or self._follower else 1
+        ring = self._take_ring(slots)
+        try:
+            pipeline = self._pipeline_on(ring, source, schedule, keeps_workers, reads_ahead)
+        except BaseException:
+            self._replace_spare(ring)
+            raise
+        self._pipelines.append(pipeline)
+        return pipeline
+
+    def _pipeline_on(
+        self, ring: Ring | None, source: Source, schedule: Schedule, keeps_workers: bool, reads_ahead: bool
+    ) -> Pipeline:
         loader, depth, is_async = source.loader, self._options.depth, self._stream.is_async
         reader, workers, repeatable = source.reader(self.images), source.workers, schedule.epoch.repeatable
         feed: Feed
@@ -75,7 +91,6 @@ class Assembly:
             from .workers.pool import Pool
             from .workers.pool_feed import PoolFeed
 
-            ring = self._ring_of(workers * max(2, loader.prefetch_factor or 2))
             assert ring is not None
             seed, init, draws_on = schedule.worker_seed, loader.worker_init_fn, keeps_workers and not repeatable
             setup = WorkerSetup(reader, os.getpid(), workers, seed, init, ring.memory, ring.slots, draws_on)
@@ -83,27 +98,25 @@ class Assembly:
             # On the CPU nothing overlaps, so staging early would only hold memory.
             reads_ahead = reads_ahead and is_async
         else:
-            ring = self._ring_of(depth + 2 if is_async or self._follower else 1)
             skipped = loader.num_workers if source.takes_over and not repeatable else 0
             reads_ahead = reads_ahead and (repeatable or not source.shares_draws)
             feed = InlineFeed(
                 reader, ring, self._stream, skipped and skipped * loader.prefetch_factor, waits=reads_ahead
             )
-        self._spare = None
         if self._follower is None:
-            self._pipelines.append(Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0))
-        else:
-            self._pipelines.append(FollowingPipeline(feed, self._stager, ring, self._follower, depth if workers else 0))
-        return self._pipelines[-1]
+            return Pipeline(feed, self._stager, ring, self._stream, depth if reads_ahead else 0)
+        return FollowingPipeline(feed, self._stager, ring, self._follower, depth if workers else 0)
 
-    def _ring_of(self, slots: int) -> Ring | None:
-        if self._spare is not None and self._spare.slots != slots:
-            self._replace_spare(None)
-        if self._spare is None and has_ring():
+    def _take_ring(self, slots: int) -> Ring | None:
+        ring, self._spare = self._spare, None
+        if ring is not None and ring.slots != slots:
+            ring.close()
+            ring = None
+        if ring is None and has_ring():
             from .transport.ring import Ring
 
-            self._spare = Ring(slots, self._device.index if self._device.type == "cuda" else None)
-        return self._spare
+            return Ring(slots, self._device.index if self._device.type == "cuda" else None)
+        return ring
 
     def _replace_spare(self, ring: Ring | None) -> None:
         old, self._spare = self._spare, ring

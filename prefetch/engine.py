@@ -35,12 +35,14 @@ from .monitor.meter import Meter
 from .readers import source_of
 from .readers.base import Inside
 from .readers.checks import Checks
-from .run import Run
+from .run import Run, exiting
 from .transport.following import Follower
 from .transport.pipeline import Pipeline
 from .transport.side_stream import SideStream
 from .transport.stream import NoStream, Stream
 from .workers.copies import WorkerCopies
+
+_EXIT_SECONDS = 1.0
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _inherited: list[Assembly | None] = []  # A child must not free its parent's CUDA objects, so it keeps them.
@@ -227,8 +229,15 @@ def _after_fork() -> None:
 
 @atexit.register
 def _close_all() -> None:
+    """A daemon thread may be inside a dataset that will never return, and must not hold up the exit."""
+    exiting.set()
     for engine in list(_engines):
-        engine.close()
+        engine._closing.set()
+        if engine.lock.acquire(timeout=_EXIT_SECONDS):
+            try:
+                engine.close()
+            finally:
+                engine.lock.release()
 
 
 if hasattr(os, "register_at_fork"):

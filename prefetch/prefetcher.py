@@ -147,11 +147,11 @@ class CudaPrefetcher(DataLoader[Any]):
 
     def plan(self) -> Plan:
         """What runs where, and why anything stays on the CPU. Before the first batch it tries one."""
-        return plan_of(self._engine, self._adapter.inner_engine)
+        return plan_of(self._engine, self._adapter.inner_engines)
 
     def report(self) -> Report:
         """Where the time has gone so far, and what to change."""
-        return report_of(self._engine, self._adapter.inner_engine)
+        return report_of(self._engine, self._adapter.inner_engines)
 
     @property
     def multiprocessing_context(self) -> Any:

@@ -22,6 +22,10 @@ from .transport.stream import Stream
 
 Result = TypeVar("Result")
 
+_LINGER_SECONDS = 5.0  # As long as torch's iterator would take to notice that its workers are gone.
+
+exiting = threading.Event()  # The engines are being closed because the program has ended.
+
 
 class Owner(Protocol):
     """What an iterator needs of the engine that made it."""
@@ -98,16 +102,22 @@ class Run:
 
     def _guarded(self, work: Callable[[], Result]) -> Result:
         engine = self._engine
-        with engine.lock:
-            engine.waiting_in = threading.get_ident()
-            try:
-                return work()
-            except Closed:
-                raise StopIteration from None
-            finally:
-                engine.waiting_in = None
-                if engine.is_closing:
-                    engine.close()
+        try:
+            with engine.lock:
+                engine.waiting_in = threading.get_ident()
+                try:
+                    return work()
+                except Closed:
+                    raise StopIteration from None
+                finally:
+                    engine.waiting_in = None
+                    if engine.is_closing:
+                        engine.close()
+        except StopIteration:
+            # It would start another epoch, and a thread that is inside torch when Python ends it aborts the process.
+            if exiting.is_set() and threading.current_thread().daemon:
+                time.sleep(_LINGER_SECONDS)
+            raise
 
     def _take(self) -> list[Any]:
         engine, arrived, is_first = self._engine, time.perf_counter(), not self._taken

@@ -1,6 +1,6 @@
 """Unedited scripts of other libraries, run by `python` and by `python -m prefetch`: their losses, and their loading.
 
-A library that is not installed is left out. The scripts are in support/framework_scripts.py. With --simulated, each is
+A library that is not installed is left out. The scripts are in support/scripts/frameworks.py. With --simulated, each is
 only trained, both ways, on the simulated GPU.
 """
 
@@ -25,7 +25,7 @@ from typing import IO, Any
 import psutil
 from support.common import TINY, run
 
-_SCRIPTS = Path(__file__).parents[1] / "support" / "framework_scripts.py"
+_SCRIPTS = Path(__file__).parents[1] / "support" / "scripts" / "frameworks.py"
 _SIMULATOR = Path(__file__).parents[2] / "tests" / "support"
 _ROUNDS, _IMAGES = (1, 100) if TINY else (int(os.environ.get("ROUNDS", 5)), 1000)
 _LIBRARIES = {
@@ -125,7 +125,7 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
         ours, summary = _trained(before + _WAYS[1], name, arguments.data)
         verdict = "are the same" if ours == theirs else f"DIFFER: {theirs} and {ours}"
         print(*summary, f"The {len(theirs)} losses {verdict}.", sep="\n", flush=True)
-    if not arguments.simulated:
+    if not (arguments.simulated or arguments.no_timing):
         rounds = _loading(name, arguments.data)
         stock, mine = map(statistics.median, zip(*rounds))
         ratio = statistics.median(one / other for one, other in rounds)
@@ -135,6 +135,7 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
 def _options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--simulated", action="store_true", help="train on the simulated GPU, and time nothing")
     parser.add_argument("--no-training", action="store_true", help="only time the loading")
+    parser.add_argument("--no-timing", action="store_true", help="only compare the losses")
 
 
 if __name__ == "__main__":

@@ -33,9 +33,9 @@ class Adapter:
         return True
 
     @property
-    def inner_engine(self) -> Engine | None:
-        """The one that reads the dataset underneath the loader's own code, if any."""
-        return None if self._inside is None else self._inside.prospect(self.engine.loader)
+    def inner_engines(self) -> list[Engine]:
+        """Those that read datasets underneath the loader's own code."""
+        return [] if self._inside is None else self._inside.engines(self.engine.loader)
 
     def iterate(self) -> Iterator[Any]:
         return self.engine.start()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -24,6 +25,15 @@ def is_recorded(tensor: torch.Tensor) -> bool:
     return tensor_recording(tensor) is not None
 
 
+def _compute_what_is_shared(tensors: list[torch.Tensor]) -> None:
+    """On the CPU, a change to one of two views shows in the other."""
+    recordings = [recording for recording in map(tensor_recording, tensors) if recording is not None]
+    counts = Counter(id(recording.aliases or recording) for recording in recordings)
+    for recording in recordings if len(counts) < len(recordings) else ():
+        if counts[id(recording.aliases or recording)] > 1:
+            recording.real_value()
+
+
 def pack_images(
     tensors: list[torch.Tensor], slot: Slot, stats: BatchStats, setup: ImageSetup
 ) -> tuple[list[torch.Tensor | Output], list[int] | None, ImageWork | None]:
@@ -33,6 +43,8 @@ def pack_images(
     """
     leaves: list[Any] = list(tensors)
     waiting: dict[int, RecordedTensor] = {}
+    if setup.follows:
+        _compute_what_is_shared(tensors)
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, LazyTensor):
             recorded = tensor.recorded_tensor()

@@ -10,4 +10,4 @@ CACHES, DECODERS = ("host", "device"), ("cpu", "gpu")
 class Choices(NamedTuple):
     cache: str | None = None
     decode: str = "cpu"
-    compare: bool = False
+    verdicts: str = ""  # With --compare, the file to which each process that compares adds its exit code.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import contextlib
 import io
 import os
 import pkgutil
 import runpy
 import sys
+import tempfile
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
@@ -52,18 +54,32 @@ def main() -> None:
         parser.error("name the script to run, or a module after -m")
     if not (given.is_module or os.path.exists(program[0])):
         parser.error(f"there is no file {program[0]!r}. To run a module, put -m before its name")
-    installing.install_with(Choices(given.cache, given.decode, given.compare))
+    with tempfile.NamedTemporaryFile("r", prefix="prefetch-") if given.compare else contextlib.nullcontext() as file:
+        installing.install_with(Choices(given.cache, given.decode, file.name if file else ""))
+        _run(program, is_module=given.is_module, goes_on=given.compare)
+        verdicts = file.read() if file else ""
+    if given.compare and not verdicts:
+        sys.exit("cuda-prefetch: the script iterated no DataLoader, so nothing was compared.")
+    if "1" in verdicts:  # A child's, or one that the script has caught.
+        sys.exit(1)
+    if not (given.compare or installing.has_met_a_loader() or os.times().children_user):
+        print("cuda-prefetch: the script iterated no DataLoader, so nothing was sped up.", file=sys.stderr)
+
+
+def _run(program: list[str], *, is_module: bool, goes_on: bool) -> None:
+    """If it `goes_on`, it returns even when the script exits with 0."""
     _ours.append(sys.modules["__main__"])
-    script = sys.modules["__main__"] = ModuleType("__main__")
+    script, pid = ModuleType("__main__"), os.getpid()
+    sys.modules["__main__"] = script
     vars(script).update(__builtins__=builtins, __annotations__={})
     try:
-        _run_module(program) if given.is_module else _run_path(program, script)
-    except SystemExit:
-        raise
+        _run_module(program) if is_module else _run_path(program, script)
+    except SystemExit as ending:
+        if ending.code or not goes_on or pid != os.getpid():
+            raise
     except BaseException:
         _leave_out_our_frames()
         raise
-    installing.after_script(compare=given.compare)
 
 
 _ours: list[ModuleType] = []  # The __main__ that is running this.

@@ -37,7 +37,7 @@ def install(*, cache: Literal["host", "device"] | None = None, decode: Literal["
     if decode not in DECODERS:
         raise ValueError(f"decode must be one of 'cpu', 'gpu', not {decode!r}")
     before = _Installed.choices or Choices()  # The command line's options stay.
-    install_with(Choices(cache or before.cache, before.decode if decode == "cpu" else decode, before.compare))
+    install_with(Choices(cache or before.cache, before.decode if decode == "cpu" else decode, before.verdicts))
 
 
 def install_with(choices: Choices) -> None:
@@ -53,12 +53,14 @@ def install_with(choices: Choices) -> None:
 
 
 def install_in_child() -> None:
-    prefix, *choices = json.loads(os.environ[_VARIABLE])
-    if prefix == sys.prefix:  # Another environment may have another Python, or no torchvision.
-        install_with(Choices(*choices))
+    install_with(Choices(*json.loads(os.environ[_VARIABLE])[1:]))
 
 
 def _serve(kind: type, loader: Any) -> Any:
+    return sys.modules["torch"].compiler.disable(_serve_uncompiled)(kind, loader)
+
+
+def _serve_uncompiled(kind: type, loader: Any) -> Any:
     if _Installed.server is None:
         from .server import ProgramServer
 
@@ -67,15 +69,8 @@ def _serve(kind: type, loader: Any) -> Any:
     return _Installed.server.serve(kind, loader)
 
 
-def after_script(*, compare: bool) -> None:
-    """For a script that has ended well."""
-    if _Installed.server is None and not os.times().children_user:
-        print(
-            f"cuda-prefetch: the script iterated no DataLoader, so nothing was {'compared' if compare else 'sped up'}.",
-            file=sys.stderr,
-        )
-        if compare:
-            sys.exit(1)
+def has_met_a_loader() -> bool:
+    return _Installed.server is not None
 
 
 class _AfterImport:

@@ -34,7 +34,7 @@ class ProgramServer(Server):
         self._is_comparing = False
 
     def serve(self, kind: type, loader: Any) -> Served | None:
-        if self.choices.compare and not self._is_comparing and self.may_serve(loader):
+        if self.choices.verdicts and not self._is_comparing and self.may_serve(loader):
             self._is_comparing = True
             self._compare(kind, loader)
         return super().serve(kind, loader)
@@ -43,12 +43,21 @@ class ProgramServer(Server):
         from ..tools.compare import compare_served
 
         if reason := why_not_served(kind, loader):
-            sys.exit(f"cuda-prefetch: there is nothing to compare. The first loader runs as it is, because {reason}.")
+            print(
+                f"cuda-prefetch: there is nothing to compare. The first loader runs as it is, because {reason}.",
+                file=sys.stderr,
+            )
+            self._exit(1)
         settings = Settings().take_from(loader)
         options = self._options_for(settings, self._summary.record_of(loader).notes)
         with contextlib.nullcontext() if is_first_rank() else contextlib.redirect_stdout(io.StringIO()):
             result = compare_served(settings, cache=options.cache, decode=options.decode)
-        sys.exit(0 if result.matches else 1)
+        self._exit(0 if result.matches else 1)
+
+    def _exit(self, code: int) -> None:
+        with open(self.choices.verdicts, "a", encoding="utf-8") as file:
+            print(code, file=file)
+        sys.exit(code)
 
     def _options_for(self, settings: Settings, notes: dict[str, None]) -> Options:
         """An option that does not suit this loader is left out, since it may be meant for another."""

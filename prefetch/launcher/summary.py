@@ -7,16 +7,14 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._machine import rank_and_world, size_text
-from .._torch_private import is_streamed
-from ..epochs.samplers import length_of
 from ..images import offloaded, reasons
 from ..monitor.meter import Meter
 from ..monitor.stats import CPU, HELD, Times
+from ..serving.server import likeness
 from ..transport.following import Follower
 
 _MOST_SHOWN, _MOST_KEPT = 6, 64  # Loaders.
@@ -25,7 +23,7 @@ _MOST_REASONS = 3
 
 @dataclass
 class Record:
-    """For all loaders that look alike, since a script may make its loader again for each epoch."""
+    """For all loaders that look alike."""
 
     name: str
     meter: Meter = field(default_factory=Meter)
@@ -79,12 +77,10 @@ class Summary:
             self._pid, self._records = os.getpid(), {}
             multiprocessing.util.Finalize(None, self._print, exitpriority=0)  # A forked child runs no atexit handler.
         self._is_first_rank = self._is_first_rank and is_first_rank()  # The process group may be gone by the end.
-        dataset = loader.dataset
-        size = length_of(dataset) if isinstance(dataset, Sized) and not is_streamed(loader) else None
-        name = f"{type(loader).__name__}({type(dataset).__name__}{'' if size is None else f' of {size:,}'})"
-        key = name, type(getattr(loader, "sampler", None)), getattr(loader, "batch_size", None)
+        kind, dataset, size, *_ = key = likeness(loader)
+        name = f"{kind}({dataset}{'' if size is None else f' of {size:,}'})"
         if key not in self._records and len(self._records) >= _MOST_KEPT:
-            name, key = "Other loaders", ("", type(None), None)
+            name, key = "Other loaders", ()
         return self._records.get(key) or self._records.setdefault(key, Record(name))
 
     def note_cache(self, meter: Meter, images: int, size: int) -> None:

@@ -37,6 +37,8 @@ class OpaqueSource(Source):
 
     @property
     def shares_draws(self) -> bool:
+        if self.inside is not None and self.inside.is_expected:  # Its own code may draw, and its workers read ahead.
+            return True
         return type(self.loader) not in (list, tuple) and not getattr(self.loader, "num_workers", 0)
 
     def order(self) -> Order:

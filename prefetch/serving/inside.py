@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from .._intercepting import Serving
 from .._options import Options
-from .._torch_private import InlineIterator, Settings, WorkersIterator
+from .._torch_private import InlineIterator, Settings, WorkersIterator, has_loaders_settings
 from ..engine import Engine
-from ..monitor.meter import Meter
 from ..monitor.stats import Times
 from ..readers.base import is_data_loader
 from ..transport.following import Follower
-from .server import Server, why_not_served
+from .server import Server, likeness, why_not_served
 
 _DEEPEST, _WIDEST = 3, 64  # Of the search through a loader's attributes.
+_MOST_SHOWN = 4  # DataLoaders.
 _FOR_WHOLE_BATCHES = ("augment", "batch_transform", "dtype", "memory_format", "seed")
 
 
@@ -27,7 +28,7 @@ def loader_inside(holder: Any) -> Any:
     level = [holder]
     for _ in range(_DEEPEST + 1):
         for value in level:
-            if is_data_loader(value) and "collate_fn" in vars(value):  # Accelerate's only look like one.
+            if is_data_loader(value) and has_loaders_settings(value):  # Accelerate's only look like one.
                 return value
         level = [part for value in level for part in itertools.islice(_parts(value), _WIDEST)]
     return None
@@ -47,7 +48,7 @@ def why_not_servable(loader: Any) -> str:
 
 
 class LoaderServer(Server):
-    """It meets readers/base.py's contract for an Inside. Its engines share one meter."""
+    """It meets readers/base.py's contract for an Inside."""
 
     def __init__(self, loader: Any, options: Options, *, takes_gpu_tensors: bool = False) -> None:
         """If the loader's own code `takes_gpu_tensors`, it gets real ones, and only passes them on."""
@@ -56,8 +57,7 @@ class LoaderServer(Server):
         self._reason = "" if inner is None else why_not_servable(inner)
         self.is_expected = inner is not None and not self._reason
         self.gives_new_tensors = takes_gpu_tensors
-        self.last: Engine | None = None
-        self._meter, self._times = Meter(), Times()
+        self._latest: dict[Hashable, Engine] = {}  # By likeness. Each takes over the counters of the one before.
         self._device = options.device
         self._is_read_on_cpu = options.augment is not None
         self._takes_gpu_tensors = takes_gpu_tensors and not self._is_read_on_cpu
@@ -87,32 +87,34 @@ class LoaderServer(Server):
     def __exit__(self, *_: object) -> None:
         self._scopes.pop().__exit__()
 
-    def _engine_for(self, settings: Settings) -> Engine:
+    def _engine_for(self, settings: Settings, times: Times) -> Engine:
         device = self._device or self._options.resolve_device()
         if self._takes_gpu_tensors:
             return Engine(settings, dataclasses.replace(self._options, device=device))
         guess = dataclasses.replace(self._options, device=device).resolve_device() if device.type == "cuda" else None
-        follower = Follower(
-            self._options.depth, self._times, is_hidden=False, device=None if self._is_read_on_cpu else guess
-        )
+        follower = Follower(self._options.depth, times, is_hidden=False, device=None if self._is_read_on_cpu else guess)
         return Engine(settings, dataclasses.replace(self._options, device=device), follower=follower)
 
-    def prospect(self, loader: Any) -> Engine | None:
-        """The engine that has served last, or else one like that which will."""
-        if self.last is not None or not self.is_expected or self._reason:
-            return self.last
-        return self._engine_for(Settings().take_from(loader_inside(loader)))
+    def engines(self, loader: Any) -> list[Engine]:
+        """Those that have served, or else one like that which will."""
+        if self._latest or not self.is_expected or self._reason:
+            return list(self._latest.values())
+        return [self._engine_for(Settings().take_from(loader_inside(loader)), Times())]
 
     def new_engine(self, loader: Any, settings: Settings) -> Engine:
-        self.last = self._engine_for(settings)
-        self.last.meter, self._reason = self._meter, ""
-        return self.last
+        key, self._reason = likeness(loader), ""
+        before = self._latest.get(key)
+        engine = self._latest[key] = self._engine_for(settings, before.stream.times if before else Times())
+        engine.meter = before.meter if before else engine.meter
+        if len(self._latest) > _MOST_SHOWN:
+            del self._latest[next(iter(self._latest))]
+        return engine
 
     def decline(self, loader: Any, reason: str) -> None:
-        self._reason = reason if self.last is None else ""
+        self._reason = "" if self._latest else reason
 
     def check_served(self) -> None:
-        if self.last is not None or not self.is_expected:
+        if self._latest or not self.is_expected:
             return
         self._reason = self._reason or (
             "its DataLoader was started before it was wrapped, or in another thread, where only prefetch.install() "
@@ -136,6 +138,8 @@ class LoaderServer(Server):
         """An epoch that the loader's own code holds open is that code's to end."""
         for entry in list(self._entries.values()):
             loader = entry.loader()
+            for iterator in entry.iterators:
+                iterator._starts_again = iterator._run is None
             running = [iterator for iterator in entry.iterators if iterator._is_running]
             if all(iterator is getattr(loader, "_iterator", None) for iterator in running):
                 entry.engine.close()

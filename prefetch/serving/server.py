@@ -11,15 +11,17 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import Subset, get_worker_info
 
 from .._native import has_ring
-from .._torch_private import InlineIterator, Settings, WorkersIterator
+from .._torch_private import InlineIterator, Settings, WorkersIterator, is_streamed
 from ..datasets.generated import Generated
 from ..engine import Engine
+from ..epochs.samplers import length_of
 from ..readers.base import why_torch_must_read
 from .iterators import Served, ServedByWorkers, ServedInline
 
@@ -32,6 +34,7 @@ class _Entry:
     loader: weakref.ref[Any]
     engine: Engine
     iterators: weakref.WeakSet[Served] = field(default_factory=weakref.WeakSet)
+    users: int = 0  # The collector may end an iterator at any moment, even while the next is being made.
 
 
 def why_not_served(kind: type, loader: Any) -> str:
@@ -46,6 +49,19 @@ def why_not_served(kind: type, loader: Any) -> str:
     if is_odd or not Settings.can_describe(loader):
         return "its settings are not ones that DataLoader makes"
     return why_torch_must_read(loader.dataset)
+
+
+def likeness(loader: Any) -> tuple[Any, ...]:
+    """Equal for loaders that count as one, since a script may make its loader again for each epoch."""
+    dataset = inner = loader.dataset
+    while isinstance(inner, Subset):
+        inner = inner.dataset
+    transform = getattr(inner, "__dict__", {}).get("transform")
+    steps = getattr(transform, "__dict__", {}).get("transforms")
+    recipe = tuple(map(type, steps)) if isinstance(steps, list) else type(transform)
+    size = length_of(dataset) if isinstance(dataset, Sized) and not is_streamed(loader) else None
+    order = type(getattr(loader, "sampler", None)), getattr(loader._index_sampler, "batch_size", None)
+    return type(loader).__name__, type(dataset).__name__, size, recipe, *order, loader.num_workers
 
 
 class Server:
@@ -67,10 +83,6 @@ class Server:
 
     def after_last_iterator(self, engine: Engine) -> None: ...
 
-    @property
-    def engines(self) -> list[Engine]:
-        return [entry.engine for entry in list(self._entries.values())]
-
     @staticmethod
     def may_serve(loader: Any) -> bool:
         return get_worker_info() is None and hasattr(loader, "_index_sampler")
@@ -85,18 +97,19 @@ class Server:
             self._lock, self._pid = threading.RLock(), os.getpid()
         iterator = object.__new__(ServedInline if kind is InlineIterator else ServedByWorkers)
         with self._lock:
-            entry = self._entry_for(loader, is_for_new_workers=True)
+            entry = self._entry_for(loader, is_for_iterator=True)
             entry.iterators.add(iterator)
         return iterator.start(loader, entry.engine, self.notes_for(loader), functools.partial(self._end, entry))
 
-    def _entry_for(self, loader: Any, *, is_for_new_workers: bool = False) -> _Entry:
+    def _entry_for(self, loader: Any, *, is_for_iterator: bool = False) -> _Entry:
         entries, key = self._entries, id(loader)
         entry = entries.pop(key, None)
         # Persistent workers belong to their iterator, and torch would start others for a second one.
-        is_taken = is_for_new_workers and entry is not None and entry.engine.policy.keeps_workers
+        is_taken = is_for_iterator and entry is not None and entry.engine.policy.keeps_workers
         if entry is None or entry.loader() is not loader or is_taken:
             engine = self.new_engine(loader, Settings().take_from(loader))
             entry = _Entry(weakref.ref(loader, functools.partial(_forget, weakref.ref(self), key)), engine)
+        entry.users += is_for_iterator
         entry.engine.loader.take_from(loader)
         entries[key] = entry
         spare = [key for key, other in list(entries.items()) if other.engine.options.cache is None]
@@ -107,7 +120,8 @@ class Server:
     def _end(self, entry: _Entry) -> None:
         if self._pid == os.getpid():
             with self._lock:
-                if not any(iterator._run is not None for iterator in entry.iterators):
+                entry.users -= 1
+                if not entry.users:
                     self.after_last_iterator(entry.engine)
 
 

@@ -69,7 +69,7 @@ class Comparison:
             f"which is {self.stock_seconds / self.wrapped_seconds:.2f}x."
         )
         notes = [f"{name}= was left out, since it is meant to change the batches." for name in self.left_out]
-        notes += [f"This is the DataLoader alone, without the {self._owner}'s own code."] * bool(self._owner)
+        notes += [f"This is the {self._owner}'s first DataLoader alone, without its own code."] * bool(self._owner)
         return "\n".join(
             [f"{verdict} Largest difference: {self.largest_difference:.3g}.", speeds, *notes, f"\n{self.plan}"]
         )
@@ -106,7 +106,10 @@ def _is_same_frame(one: Any, other: Any) -> bool:
         return len(one) == len(other) and all(map(_is_same_frame, one, other))
     if type(one).__eq__ is object.__eq__ or dataclasses.is_dataclass(one):
         return not hasattr(one, "__dict__") or _is_same_frame(vars(one), vars(other))
-    return bool(one == other) or (one != one and other != other)
+    if one == other or (one != one and other != other):
+        return True
+    # An __eq__ of its own may still go by identity, as torch_geometric's does.
+    return bool(getattr(one, "__dict__", None)) and _is_same_frame(vars(one), vars(other))
 
 
 def _differences(want: Any, got: Any, dtype: torch.dtype | None, bounds: dict[int, Bounds]) -> tuple[float, str]:
@@ -225,7 +228,7 @@ def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], ow
         # On the same draws, the second pass meets the images that the first one left in the cache.
         for which in ("", " of the second epoch")[: 1 + (cache is not None)]:
             for count, (want, got) in enumerate(_pairs(sides, generators, batches), 1):
-                reading = wrapped._adapter.inner_engine or wrapped._engine
+                reading = [wrapped._engine, *wrapped._adapter.inner_engines][-1]
                 gap, wrong = _differences(want, got, options.get("dtype"), reading.meter.last.bounds or {})
                 largest, mismatch = max(largest, gap), mismatch or (wrong and f"in batch {count}{which}, {wrong}")
             compared += count
@@ -245,7 +248,7 @@ def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], ow
         seconds = [
             (first + each * (length - 1)) / length if length and length < 2 * queued else each for first, each in times
         ]
-        plan = plan_of(wrapped._adapter.inner_engine or wrapped._engine)
+        plan = plan_of([wrapped._engine, *wrapped._adapter.inner_engines][-1])
         result = Comparison(not mismatch, largest, mismatch, compared, seconds[0], seconds[1], plan, left_out, owner)
     print(result)
     return result

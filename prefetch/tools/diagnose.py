@@ -81,7 +81,7 @@ def _stages_of_stock(loader: Any, count: int) -> Evidence:
         warnings.simplefilter("ignore")
         for _ in itertools.islice(probe, count):
             pass
-        facts = evidence_of(probe._engine, probe._adapter.inner_engine)
+        facts = evidence_of(probe._engine, probe._adapter.inner_engines)
     if facts.is_gathered and probe._engine.source.takes_over:  # Which the stock loader does not do.
         stages = {**facts.stages, "dataset": facts.busy}
         facts = dataclasses.replace(facts, stages=stages, cpu=facts.busy, is_gathered=False, workers=loader.num_workers)
@@ -119,7 +119,7 @@ def diagnose(loader: Iterable[Any], step: Callable[[Any], Any], *, batches: int 
         stepping = time_batches([batch] * (_STEP_REPEATS + 1), step, _STEP_REPEATS, 1)[1]
         start, both = time_batches(copy, step, count, queued)
         if isinstance(copy, CudaPrefetcher):
-            facts = evidence_of(copy._engine, copy._adapter.inner_engine)
+            facts = evidence_of(copy._engine, copy._adapter.inner_engines)
             if facts.has_seed:  # Here the epoch before was cut short, which a real one is not.
                 start = 0.0
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -64,9 +65,20 @@ def _trial(engine: Engine, device: torch.device) -> BatchStats:
     return stats
 
 
-def plan_of(outer: Engine, inner: Engine | None = None) -> Plan:
-    """The `inner` engine reads the dataset underneath the loader's own code."""
-    engine = inner or outer
+def plan_of(outer: Engine, inners: Sequence[Engine] = ()) -> Plan:
+    """The `inners` read datasets underneath the loader's own code."""
+    if not inners:
+        return _plan_of_one(outer)
+    plans, last = [*map(_plan_of_one, inners)], _plan_of_one(outer)
+    rows = [row for plan in plans for row in plan._rows]
+    rows.append((type(outer.loader).__name__, "caller", "it has its own way of iterating, which runs as it is"))
+    rows += [row for row in last._rows if row[0] in (*last.offloaded, *last.on_cpu, "batch_transform")]
+    moved = dict.fromkeys(name for plan in (*plans, last) for name in plan.offloaded)
+    on_cpu = {name: why for plan in (*plans, last) for name, why in plan.on_cpu.items()}
+    return Plan(list(moved), on_cpu, plans[0].decoder, rows)
+
+
+def _plan_of_one(engine: Engine) -> Plan:
     source, options, parts, meter = engine.source, engine.options, engine.parts, engine.meter
     device, can_try = engine.device or options.resolve_device(), type(source) is MapSource
     stats = _trial(engine, device) if can_try and not meter.batches else meter.total
@@ -90,14 +102,8 @@ def plan_of(outer: Engine, inner: Engine | None = None) -> Plan:
     could_move = source.why_nothing_moves() or (source.is_by_sample and stats.samples)
     if could_move and not stats.transforms and not no_offload:
         rows.append(("offload", "none", reason_for(source, stats)))
-    if inner is not None:
-        rows.append((type(outer.loader).__name__, "caller", "it has its own way of iterating, which runs as it is"))
-    if outer.options.augment is not None and inner is not None:
-        more = plan_of(outer)
-        rows += [row for row in more._rows if row[0] in (*more.offloaded, *more.on_cpu)]
-        moved, on_cpu = list(dict.fromkeys([*moved, *more.offloaded])), on_cpu | more.on_cpu
-    if outer.options.batch_transform is not None:
-        rows.append(("batch_transform", str(outer.device or outer.options.resolve_device()), ""))
+    if options.batch_transform is not None:
+        rows.append(("batch_transform", str(device), ""))
     return Plan(moved, on_cpu, decoder, rows)
 
 
@@ -109,15 +115,19 @@ def _gpu_for_images(engine: Engine, setup: ImageSetup, device: torch.device) -> 
     return follower.place, follower.why_on_host and f", since {follower.why_on_host}"
 
 
-def evidence_of(outer: Engine, inner: Engine | None = None) -> Evidence:
+def _busiest(outer: Engine, inners: Sequence[Engine]) -> Engine:
+    return max((inner for inner in inners if inner.meter.batches), key=lambda inner: inner.meter.busy, default=outer)
+
+
+def evidence_of(outer: Engine, inners: Sequence[Engine] = ()) -> Evidence:
     """The waits are those of the caller's loop, and the work is that of whichever engine reads the dataset."""
-    engine = inner if inner is not None and inner.meter.batches else outer
+    engine = _busiest(outer, inners)
     meter, stream, options, loop = engine.meter, engine.stream, engine.options, outer.meter
     stream.settle()
     outer.stream.settle()
     total, seconds = meter.total, max(loop.wall + loop.later_starts, 1e-9)
     waited = outer.stream.times.starved if outer.stream.is_async else loop.waited
-    own_code = 0.0 if engine is outer else max(loop.in_next - meter.in_next, 0.0)
+    own_code = 0.0 if engine is outer else max(loop.in_next - sum(inner.meter.in_next for inner in inners), 0.0)
     stages = {stage: getattr(total, stage) for stage in ("read", "decode", "transform", "dataset", "collate")}
     is_on_gpu = engine.device is not None and engine.device.type == "cuda"
     in_worker = ""
@@ -168,14 +178,14 @@ def device_name(device: torch.device | None) -> str:
     return torch.cuda.get_device_name(device) if device is not None and device.type == "cuda" else "the CPU"
 
 
-def report_of(outer: Engine, inner: Engine | None = None) -> Report:
-    engine = inner if inner is not None and inner.meter.batches else outer
+def report_of(outer: Engine, inners: Sequence[Engine] = ()) -> Report:
+    engine = _busiest(outer, inners)
     meter, work, stream, parts, facts = (
         outer.meter,
         engine.meter,
         engine.stream,
         engine.parts,
-        evidence_of(outer, inner),
+        evidence_of(outer, inners),
     )
     seconds = meter.wall + meter.later_starts
     memory = {"ring": sum(ring.bytes for ring in parts.rings) if parts else 0}

@@ -4,11 +4,14 @@ What always holds:
 
 - Nothing here touches a GPU until the script has moved a batch to it, or the caller has named one.
 - Where a batch is finished cannot be seen in its values, since the same steps are exact on both sides.
-- Only a few delivered batches have their values on the GPU. Any that the script keeps for longer come back.
+- Only a few delivered batches have their values on the GPU. Any that the script keeps for longer come back,
+  and so do all before a fork.
 """
 
 from __future__ import annotations
 
+import contextlib
+import os
 import weakref
 from collections import Counter, deque
 from collections.abc import Container, Sequence
@@ -25,7 +28,8 @@ from ..images import ImageRunner, Output
 from ..monitor.stats import Span, Times
 from . import stand_ins
 from .feed import Feed
-from .packing import Batch, Packed, Plain
+from .host_memory import HostMemory
+from .packing import Batch, Packed, Plain, Within
 from .pipeline import Pipeline
 from .side_stream import SideStream
 from .staging import Stager
@@ -35,7 +39,7 @@ if TYPE_CHECKING:
     from .ring import Ring
 
 _WORTH_FOLLOWING = 1 << 20  # Bytes, for a tensor with too few dimensions to be an image.
-_MOST_KEPT = 4  # Delivered batches.
+_MOST_KEPT, _MOST_KEPT_IN_ALL = 4, 16  # Delivered batches, of one loader and of all.
 # A read on the CPU counts against a kind of tensor, and each batch takes one off. So two reads close together keep it
 # on the host, and a look at a batch now and then does not.
 _COST_OF_A_READ, _TOO_COSTLY = 6, 8
@@ -53,7 +57,9 @@ class _Use:
     def holds(self, tensor: torch.Tensor) -> None:
         self._deferred.append(weakref.ref(tensor))
 
-    def bring_back(self) -> None:
+    def bring_back(self, *, counts: bool) -> None:
+        """If it `counts`, the script is to blame."""
+        self.was_read |= not counts
         for reference in self._deferred:
             stand_ins.real(reference())
 
@@ -68,6 +74,20 @@ class _Use:
         self.was_read = True
 
 
+_on_gpus: deque[set[_Use]] = deque()  # The latest batches of all loaders, since a batch may outlive its own.
+
+
+def _bring_back(but_for: int = 0) -> None:
+    with contextlib.suppress(IndexError):  # Another thread has taken the last.
+        while len(_on_gpus) > but_for:
+            for use in _on_gpus.popleft():
+                use.bring_back(counts=False)
+
+
+if hasattr(os, "register_at_fork"):  # A child cannot use CUDA, and its dataset may hold batches of ours.
+    os.register_at_fork(before=_bring_back, after_in_child=_on_gpus.clear)
+
+
 class Follower:
     """It is also the engine's Stream, which is a side stream from the first next() after a move."""
 
@@ -76,7 +96,7 @@ class Follower:
         self.times, self.is_hidden, self.destination = times, is_hidden, device
         self.costs = Counter[Kind]()
         self.on_host: set[Kind] = set()
-        self.has_images = False
+        self.has_images = self.pins = False
         self.no_triton: str | None = None  # Until it has been asked.
         self._depth = depth
         self._stream: Stream = NoStream()
@@ -148,13 +168,14 @@ class Follower:
             if use.was_moved and not use.was_read:
                 self.on_host.discard(use.kind)
         for use in self._delivered.popleft() if len(self._delivered) > _MOST_KEPT else ():
-            use.bring_back()
+            use.bring_back(counts=True)
         self.on_host.update(kind for kind, cost in self.costs.items() if cost > _TOO_COSTLY)
         self.costs -= Counter(self.costs.keys())
 
     def arrive(self) -> None:
         if self._kinds:
             self._learn()
+            _bring_back(_MOST_KEPT_IN_ALL)
         self.follow()
         self._stream.arrive()
 
@@ -163,6 +184,7 @@ class Follower:
             self._delivered.append(set(filter(None, map(stand_ins.watcher_of, tensors))))
         if marks.done is not None:
             on_gpu = [values for values in map(stand_ins.values_on_gpu, tensors) if values is not None]
+            _on_gpus.append(self._delivered[-1])
             self._stream.hand_over(marks, on_gpu, counted=counted)
 
     def guard(self) -> Context:
@@ -202,6 +224,15 @@ def _is_followed(shape: Sequence[int], dtype: torch.dtype) -> bool:
     return len(shape) >= 3 or dtype.itemsize * int(np.prod(shape)) >= _WORTH_FOLLOWING
 
 
+class _PinnedMemory(HostMemory):
+    """So that torch's pinning of the batch has nothing left to copy."""
+
+    def copy_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu", pin_memory=True
+        ).copy_(tensor)
+
+
 class FollowingStager(Stager):
     def __init__(self, options: Options, follower: Follower, runner: ImageRunner) -> None:
         super().__init__(options, CPU, follower, runner)
@@ -220,9 +251,14 @@ class FollowingStager(Stager):
             batch.done = Marks(started, follower.mark(), None)
         if contents.images is not None:
             outputs, batch.waits = self._runner.run(contents.images, packed, array)
+        memory, spans = _PinnedMemory() if follower.pins else self._host, dict[int, torch.Tensor]()
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Plain):
-                batch.tensors.append(leaf.out_of(packed if at in batch.on_gpu else host, self._host, leaf.home))
+                batch.tensors.append(leaf.out_of(packed if at in batch.on_gpu else host, memory, leaf.home))
+            elif isinstance(leaf, Within):
+                if leaf.span.offset not in spans:
+                    spans[leaf.span.offset] = leaf.span.out_of(host, self._host, None)
+                batch.tensors.append(spans[leaf.span.offset].as_strided(leaf.shape, leaf.strides, leaf.offset).data)
             else:
                 batch.tensors.append(outputs[leaf.number] if isinstance(leaf, Output) else leaf)
 

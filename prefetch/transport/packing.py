@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from .._tensors import is_plain, make_own, spread_out
 from ..epochs.schedule import Task
@@ -53,10 +55,19 @@ class Plain(NamedTuple):
         return tensor
 
 
+class Within(NamedTuple):
+    """A tensor that overlaps others of its batch, for a caller who gets it on the CPU."""
+
+    span: Plain  # All of their elements, in one dimension.
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class Packed(NamedTuple):
     """Says where each of a batch's tensors is."""
 
-    leaves: list[Plain | Output | torch.Tensor]
+    leaves: list[Plain | Within | Output | torch.Tensor]
     size: int = 0  # The bytes to copy to the device.
     images: ImageWork | None = None
     restyled: Sequence[int] | None = None  # The places of the tensors that get `dtype=`, if they are known already.
@@ -106,6 +117,39 @@ def _plain(tensor: torch.Tensor, writer: Writer) -> Plain:
     )
 
 
+def _overlapping(tensors: list[Any], writer: Writer) -> dict[int, Within]:
+    """By their places."""
+    views: dict[tuple[int, torch.dtype], list[int]] = defaultdict(list)
+    for at, tensor in enumerate(tensors):
+        if type(tensor) is torch.Tensor and is_plain(tensor) and tensor.is_cpu and tensor.numel():
+            views[tensor.untyped_storage().data_ptr(), tensor.dtype].append(at)
+    found = {}
+    for places in (group for group in views.values() if len(group) > 1):
+        for start, stop, run in _runs_of({at: tensors[at] for at in places}):
+            is_bare = not any(tensors[at].requires_grad or vars(tensors[at]) for at in run)
+            # Columns of a large table lie between each other, and are not worth all that is between them.
+            if len(run) > 1 and is_bare and stop - start <= 2 * sum(tensors[at].numel() for at in run):
+                span = _plain(tensors[run[0]].as_strided((stop - start,), (1,), start), writer)
+                for at in run:
+                    found[at] = Within(
+                        span, tensors[at].storage_offset() - start, tuple(tensors[at].shape), tensors[at].stride()
+                    )
+    return found
+
+
+def _runs_of(tensors: dict[int, torch.Tensor]) -> list[tuple[int, int, list[int]]]:
+    """For views of one storage: the stretches of it that they cover, each with the places of those in it."""
+    runs: list[tuple[int, int, list[int]]] = []
+    for at, tensor in sorted(tensors.items(), key=lambda item: item[1].storage_offset()):
+        start = int(tensor.storage_offset())
+        stop = start + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+        if runs and start < runs[-1][1]:
+            runs[-1] = runs[-1][0], max(stop, runs[-1][1]), [*runs[-1][2], at]
+        else:
+            runs.append((start, stop, [at]))
+    return runs
+
+
 def pack_in_place(
     tensors: list[Any], memory: HostMemory, stats: BatchStats, setup: ImageSetup, *, are_new: bool
 ) -> Packed:
@@ -133,9 +177,10 @@ def pack(
     started, itemised = time.perf_counter(), stats.itemised()
     images, restyled, work = pack_images(tensors, writer, stats, setup)
     leaves: list[Any] = []
-    for tensor in images:
-        if isinstance(tensor, Output):
-            leaves.append(tensor)
+    shared = _overlapping(images, writer) if setup.follows and get_worker_info() and len(images) > 1 else {}
+    for at, tensor in enumerate(images):
+        if isinstance(tensor, Output) or at in shared:
+            leaves.append(shared.get(at, tensor))
             continue
         kept = None if is_plain(tensor) and writer.holds(tensor) else direct(tensor)
         leaves.append(_plain(tensor, writer) if kept is None else kept)

@@ -81,7 +81,7 @@ class Stager:
         batch.done = Marks(moved, moved, None)
 
     def _unpack(self, batch: Batch, contents: Packed, array: np.ndarray, host: torch.Tensor) -> None:
-        stream, leaves = self._stream, contents.leaves
+        stream, leaves = self._stream, list[Any](contents.leaves)
         started = stream.mark()
         packed = stream.upload(host[: contents.size])
         batch.done = Marks(started, stream.mark(), None)

@@ -8,6 +8,7 @@ A move always gives a copy, as it would from the CPU, so a change to its result 
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private as private
+from .._patching import Hook, hook_for_good
 from .._stand_ins import METADATA, become, call_on_values, classes_for, without_values
 from .stream import Event
 
@@ -97,6 +99,8 @@ class Deferred(Watched):
 
 def real(value: Any) -> Any:
     """Anything but a stand-in is returned as it is."""
+    if not isinstance(value, Watched):
+        return value
     with _turning:
         if isinstance(value, Deferred):
             become(value, _downloaded(value))
@@ -116,8 +120,15 @@ def watch(tensor: Tensor, watcher: Watcher) -> Tensor:
     return tensor
 
 
+@functools.cache
+def _hook_assignments() -> None:
+    """`other.data = tensor` takes its memory without asking its class."""
+    hook_for_good(Hook("torch", "Tensor.data", lambda assign, other, tensor: assign(other, real(tensor))))
+
+
 def deferred(on_gpu: Tensor, done: Event | None, watcher: Watcher) -> Tensor:
     """`done` is the event after which its values are there."""
+    _hook_assignments()
     tensor = without_values(_DEFERRED[type(on_gpu)], on_gpu.shape, on_gpu.dtype, on_gpu.stride())
     vars(tensor)[_STATE] = _State(watcher, on_gpu.as_subclass(Tensor), done)
     watcher.holds(tensor)
@@ -125,11 +136,11 @@ def deferred(on_gpu: Tensor, done: Event | None, watcher: Watcher) -> Tensor:
 
 
 def watcher_of(tensor: Tensor) -> Any:
-    return vars(tensor)[_STATE].watcher if isinstance(tensor, Watched) else None
+    return getattr(vars(tensor).get(_STATE), "watcher", None)
 
 
 def values_on_gpu(tensor: Tensor) -> Tensor | None:
-    return vars(tensor)[_STATE].on_gpu if isinstance(tensor, Deferred) else None
+    return getattr(vars(tensor).get(_STATE), "on_gpu", None)
 
 
 def bound_for(tensor: Tensor, device: torch.device) -> Tensor:
@@ -167,7 +178,8 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with private.without_subclass_functions():
             return func(*args, **kwargs)
     rule = _RULES.get(func)
-    result = rule(func, *args, **kwargs) if rule and args else None
+    with _turning:
+        result = rule(func, *args, **kwargs) if rule and args else None
     return call_on_values(func, args, kwargs, Watched, real) if result is None else result
 
 

@@ -118,7 +118,7 @@ def test_compare_plan_and_diagnose_work_before_the_first_epoch(folder, kind):
     want, loader = epochs_of(make()), CudaPrefetcher(make(), "cpu")
     assert loader.plan().offloaded == (MOVED if kind is not Building else [])
     result = compare(loader, 3)
-    assert (result.matches, result.plan.offloaded, "the DataLoader alone" in str(result)) == (True, MOVED, True)
+    assert (result.matches, result.plan.offloaded, "first DataLoader alone" in str(result)) == (True, MOVED, True)
     assert_same(epochs_of(loader), want)
     assert diagnose(loader, lambda batch: None, batches=2).bound == "input"
 
@@ -139,6 +139,34 @@ def test_the_options_for_batches_come_after_its_code(folder):
     want = [(images.half() + 1, labels) for images, labels in epochs_of(Editing(photos, 6))[0]]
     options = {"batch_transform": lambda batch: (batch[0].half() + 1, batch[1])}
     assert_same(epochs_of(CudaPrefetcher(Editing(photos, 6), "cpu", **options))[0], want)
+
+
+def test_its_own_draws_and_the_loops_keep_their_order(device):
+    class Drawing(DataLoader):
+        def __iter__(self):
+            return ((batch, torch.rand(1)) for batch in super().__iter__())
+
+    runs, loader = [], Drawing(Draws(), 4, num_workers=1)
+    for way in (loader, CudaPrefetcher(loader, device)):
+        seed_all()
+        runs.append([(batch, torch.rand(1)) for batch in way])
+    assert_same(*runs)
+
+
+def test_plan_shows_each_dataloader_by_itself(folder):
+    both = Zipping(ImageFolder(folder, RECIPE), 6)
+    both.loaders = both.loaders[0], DataLoader(ImageFolder(folder, transforms.ToTensor()), num_workers=1)
+    with CudaPrefetcher(both, "cpu") as loader:
+        list(loader)
+        rows = [line.split()[:2] for line in str(loader.plan()).splitlines()]
+    assert [where for step, where in rows if step == "ToTensor"] == ["caller", "1"]
+
+
+def test_compare_takes_graphs():
+    from torch_geometric import data, loader
+
+    graphs = [data.Data(x=torch.rand(3, 2), name=str(number)) for number in range(8)]
+    assert compare(loader.DataLoader(graphs, 4), 2).matches
 
 
 def test_with_seed_it_resumes(folder):

@@ -42,6 +42,22 @@ def train(rank=0):
     os.write(1, f"{hashlib.md5(data).hexdigest()} {torch.rand(1)} {torch.get_num_threads()} {served}\\n".encode())
 """
 
+# They must neither hold up the exit nor spoil it.
+STUCK = """
+import threading, time
+inside = threading.Event()
+stuck = DataLoader([1], collate_fn=lambda samples: inside.set() or threading.Event().wait())
+threading.Thread(target=list, args=[stuck], daemon=True).start()
+inside.wait()
+def spin():
+    while True:
+        for _ in DataLoader([0.2] * 99, collate_fn=lambda samples: time.sleep(*samples), num_workers=1):
+            inside.set()
+inside.clear()
+threading.Thread(target=spin, daemon=True).start()
+inside.wait()
+"""
+
 
 def python(folder, *command, **settings):
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **settings}
@@ -84,10 +100,12 @@ def test_the_scripts_own_excepthook_gets_its_own_frames(tmp_path):
         (["--cache", "everywhere", "train.py"], 2, "invalid choice"),
         (["train.py"], 0, "iterated no DataLoader"),
         (["--compare", "train.py"], 1, "nothing was compared"),
+        (["--compare", "exits.py"], 1, "nothing was compared"),
     ],
 )
 def test_what_the_command_line_says(tmp_path, command, code, words):
     script(tmp_path, "")
+    script(tmp_path, "import os, sys; os.system(sys.executable + ' -m this'); sys.exit(0)", "exits.py")
     result = python(tmp_path, *OURS, *command)
     assert (result.returncode, words in result.stdout + result.stderr) == (code, True)
 
@@ -137,7 +155,9 @@ def test_install_before_torch_and_compare(tmp_path, folder):
     name = script(
         tmp_path, "import sys, prefetch\nprefetch.install()\nassert 'torch' not in sys.modules" + TRAINS + "train()"
     )
-    assert python(tmp_path, name, folder).stdout.endswith(" 1 True\n")
+    script(tmp_path, (tmp_path / name).read_text(encoding="utf-8") + STUCK)
+    result = python(tmp_path, name, folder)
+    assert (result.returncode, result.stdout.endswith(" 1 True\n")) == (0, True)
     result = python(tmp_path, *OURS, "--compare", name, folder)
     assert (result.returncode, result.stdout.partition(".")[0]) == (0, "All 3 batches are identical")
     assert "True" not in result.stdout  # The script went no further.

@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 import torch
-from helpers import DECODES_ON_GPU, assert_same, generator_states, launched, seed_all
+from helpers import DECODES_ON_GPU, assert_same, epochs_of, generator_states, launched, seed_all
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
@@ -63,7 +63,15 @@ def on_a_stream(x):
     return moved.cpu()
 
 
+def assigned(x):
+    other = torch.zeros(1)
+    other.data = x
+    return other + 1
+
+
 USES = {
+    "assigned": assigned,
+    "in a later worker": lambda x: [batch + 0 for batch in DataLoader([x], num_workers=1)],
     "looks": lambda x: [str(x.device), x.is_cuda, x.is_cpu, x.shape, x.stride(), len(x), x.is_pinned(), str(type(x))],
     "numpy": lambda x: (x.numpy(), np.asarray(x), np.from_dlpack(x), x.tolist(), repr(x), f"{x[0, 0, 0, 0]:.3f}"),
     "pin": lambda x: (x.pin_memory().is_pinned(), x.is_pinned(), x.pin_memory().cuda().cpu(), x.pin_memory() + 1),
@@ -236,3 +244,26 @@ def test_the_options(folder, choices):
 
     summary = both_ways(script, **choices)
     assert ("The cache holds 24 images" if "cache" in choices else "The GPU decoded") in summary
+
+
+def test_pin_memory_gives_pinned_batches(folder, monkeypatch):
+    """The simulated GPU sees only one thread, so torch's own loader does not pin there."""
+    monkeypatch.setattr("prefetch.serving.iterators._can_pin", lambda: True)
+    want = epochs_of(DataLoader(ImageFolder(folder, RECIPE), 3, num_workers=1))[0]
+    with launched():
+        seed_all()
+        for got, stock in zip(DataLoader(ImageFolder(folder, RECIPE), 3, num_workers=1, pin_memory=True), want):
+            assert all(tensor.is_pinned() for tensor in got)
+            kind = type(got[0])
+            assert_same([tensor.cuda(non_blocking=True) for tensor in got], stock)
+    assert issubclass(kind, Deferred)
+
+
+def test_a_collate_function_may_make_its_batch_on_the_gpu(folder):
+    def collate(samples):
+        batch = torch.zeros(len(samples), 3, 16, 16, device=0)
+        for at, (image, _) in enumerate(samples):
+            batch[at] = image
+        return batch
+
+    both_ways(lambda: [(x, x.is_cuda) for x in DataLoader(ImageFolder(folder, RECIPE), 8, collate_fn=collate)])

@@ -19,6 +19,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import CudaPrefetcher, compare
+from prefetch.assembly import Assembly
+from prefetch.engine import Engine
 from prefetch.transport.stand_ins import watch
 
 RECIPE = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
@@ -157,7 +159,7 @@ def test_a_datasets_traceback_has_none_of_our_frames():
     with launched(), pytest.raises(KeyError) as caught:
         list(DataLoader(Failing()))
     names = [frame.name for frame in traceback.extract_tb(caught.tb)]
-    assert [name for name in names if name != "_next_data"][1:] == ["__next__", "__getitem__"]
+    assert [name for name in names if name not in ("_fn", "_next_data")][1:] == ["__next__", "__getitem__"]
 
 
 def test_a_wrapped_loader_is_left_alone_and_so_is_compares_stock_side(folder):
@@ -215,3 +217,65 @@ def test_a_compiled_model_on_the_cpu_takes_a_watched_batch_whole():
     images = torch.rand(2, 3, 4, 4)
     model = torch.compile(lambda x: x.to(torch.double).mean(1) * 2, backend="eager", fullgraph=True)
     assert_same(model(watch(images.clone(), mock.Mock())), images.double().mean(1) * 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_tensors_that_share_memory_still_do(folder, workers):
+    def collate(samples):
+        images, words = torch.stack([image for image, _ in samples]), torch.arange(12).view(2, 6)
+        return {"x": images, "same": images, "part": images[1:], "in": words[:, :-1], "out": words[:, 1:]}
+
+    def script():
+        batches = list(DataLoader(ImageFolder(folder, RECIPE), 8, collate_fn=collate, num_workers=workers))
+        for batch in batches:
+            batch["x"].neg_(), batch["out"].mul_(2)
+        return batches, [batch["in"].stride() for batch in batches]
+
+    assert "3 batches" in assert_cannot_tell(script)
+
+
+def test_an_iterator_that_was_shut_down_stops():
+    def script():
+        batches = iter(DataLoader(Draws(), 4, num_workers=1))
+        batches._shutdown_workers()
+        return list(batches), iter(DataLoader(range(9), 2))._dataset_fetcher.fetch([3, 5])
+
+    assert_cannot_tell(script)
+
+
+@pytest.mark.parametrize("moment", [Assembly, Engine])
+def test_the_collector_may_end_an_old_iterator_while_a_new_one_starts(moment):
+    name = "_pipeline_on" if moment is Assembly else "start"
+    theirs = getattr(moment, name)
+
+    def script():
+        loader, batches = DataLoader(Draws(), 4, num_workers=1), []
+        list(loader)
+        old = [iter(loader), iter(loader)]
+        del old[0]
+        with mock.patch.object(moment, name, lambda *args: old.clear() or theirs(*args)):
+            batches += loader
+        return batches, list(loader)
+
+    assert_cannot_tell(script)
+
+
+def test_a_script_may_compile_its_whole_loop(folder):
+    def epoch(loader):
+        total = 0
+        for images, _ in loader:
+            total = total + images.sum()
+        return total
+
+    def script():
+        torch.compiler.reset()
+        return torch.compile(epoch, backend="eager")(DataLoader(ImageFolder(folder, RECIPE), 12, num_workers=1))
+
+    assert "Moved to native code" in assert_cannot_tell(script)
+
+
+def test_training_and_validation_get_lines_of_their_own(folder):
+    with launched() as summary:
+        for _, recipe in itertools.product(range(2), (RECIPE, transforms.Compose([transforms.ToTensor()]))):
+            list(DataLoader(ImageFolder(folder, recipe)))
+        assert summary().count("48 batches") == 2

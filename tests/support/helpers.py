@@ -215,5 +215,5 @@ def launched(**choices):
         server.choices = Choices(**choices)
         with Serving(server.serve):
             yield lambda: "\n".join(server._summary.lines())
-        for engine in server.engines:
-            engine.close()
+        for entry in list(server._entries.values()):
+            entry.engine.close()

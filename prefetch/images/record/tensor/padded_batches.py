@@ -164,7 +164,8 @@ class NewBatches(TorchFunctionMode):
         sizes = list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (list, tuple)) else sizes
         if len(sizes) not in (3, 4) or not all(type(side) is int and side > 0 for side in sizes):
             return None
-        if str(kwargs.pop("device", None) or torch.get_default_device()) != "cpu" or kwargs:
+        device = kwargs.pop("device", None)
+        if str(torch.get_default_device() if device is None else device) != "cpu" or kwargs:
             return None
         for image in self._images:
             is_large = all(side >= least for side, least in zip(sizes[-2:], image.shape[-2:]))

@@ -1,6 +1,6 @@
 """Training scripts as their frameworks' users write them. They know nothing of cuda-prefetch.
 
-    python framework_scripts.py NAME PHOTOS SCRATCH [TURNS]
+    python frameworks.py NAME PHOTOS SCRATCH [TURNS]
 
 It trains for a few steps and prints the losses. Given the named pipe TURNS, it takes the loader that the framework
 built through one epoch for each line that comes down that pipe, and says how many images there were.
@@ -71,9 +71,10 @@ def loop(loader: Iterable[Any], device: Any = None, parts: Callable[[Any], Any] 
     finish(loader, train)
 
 
-def plain(*_: Any) -> None:
+def plain(rank: int | None = None) -> None:
+    """A spawned process spawns its workers too, and each would import torch again for each epoch."""
     torch.manual_seed(0)
-    loop(DataLoader(folder(), BATCH, shuffle=True, num_workers=1))
+    loop(DataLoader(folder(), BATCH, shuffle=True, num_workers=1, persistent_workers=rank is not None))
 
 
 def subclass() -> None:
