@@ -138,6 +138,7 @@ class Settings(torch.utils.data.DataLoader[Any]):
     """A plain DataLoader with what torch's iterators would read from another loader, and none of that one's code."""
 
     multiprocessing_context: Any = None
+    pin_memory_device = ""
     _COPIED = ("dataset", "collate_fn", "drop_last", "generator", "num_workers", "persistent_workers", "pin_memory")
     _FOR_WORKERS = ("multiprocessing_context", "prefetch_factor", "timeout", "worker_init_fn")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..monitor.stats import BatchStats
+from ..monitor.stats import CPU, BatchStats
 from .model.payload import Slot
 from .model.recorded import RecordedTensor
 from .model.shortcut import hand_over_warnings
@@ -25,13 +25,15 @@ def is_recorded(tensor: torch.Tensor) -> bool:
     return tensor_recording(tensor) is not None
 
 
-def _compute_what_is_shared(tensors: list[torch.Tensor]) -> None:
+def _compute_what_is_shared(tensors: list[torch.Tensor], stats: BatchStats) -> None:
     """On the CPU, a change to one of two views shows in the other."""
     recordings = [recording for recording in map(tensor_recording, tensors) if recording is not None]
     counts = Counter(id(recording.aliases or recording) for recording in recordings)
     for recording in recordings if len(counts) < len(recordings) else ():
         if counts[id(recording.aliases or recording)] > 1:
             recording.real_value()
+            for name in recording.names:
+                stats.place(name, CPU, "two tensors of the batch share their memory")
 
 
 def pack_images(
@@ -44,7 +46,7 @@ def pack_images(
     leaves: list[Any] = list(tensors)
     waiting: dict[int, RecordedTensor] = {}
     if setup.follows:
-        _compute_what_is_shared(tensors)
+        _compute_what_is_shared(tensors, stats)
     for at, tensor in enumerate(tensors):
         if isinstance(tensor, LazyTensor):
             recorded = tensor.recorded_tensor()

@@ -15,6 +15,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any
 
+from .._errors import without_our_frames
 from .._version import __version__
 from . import installing
 from .choices import CACHES, DECODERS, Choices
@@ -116,7 +117,7 @@ def _leave_out_our_frames() -> None:
             if entry.tb_frame.f_globals is globals():
                 trace = entry.tb_next
             entry = entry.tb_next
-        sys.excepthook = theirs
+        sys.excepthook, trace = theirs, without_our_frames(trace)
         theirs(kind, error.with_traceback(trace), trace)
 
     sys.excepthook = hook

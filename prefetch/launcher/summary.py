@@ -56,7 +56,7 @@ class Record:
         if rest := [name for name in stayed if stayed[name] in whys[_MOST_REASONS:]]:
             lines.append(f"  Not moved, for other reasons: {', '.join(rest)}.")
         if not moved and not stayed:
-            lines.append("  Nothing moved: no image goes through Pillow or torchvision on its way to a tensor.")
+            lines.append("  Nothing moved: we saw no transform that is made of calls to Pillow or torchvision.")
         if moved and follower.why_on_host:
             lines.append(f"  The GPU did not take them: {follower.why_on_host}.")
         if "gpu" in meter.total.decoders:

@@ -15,6 +15,7 @@ from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils.data import Subset, get_worker_info
 
 from .._native import has_ring
@@ -87,6 +88,7 @@ class Server:
     def may_serve(loader: Any) -> bool:
         return get_worker_info() is None and hasattr(loader, "_index_sampler")
 
+    @torch.compiler.disable
     def serve(self, kind: type, loader: Any) -> Served | None:
         if not self.may_serve(loader):
             return None

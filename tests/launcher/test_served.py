@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import pickle
+import sys
 import traceback
 import warnings
 import weakref
@@ -151,6 +152,7 @@ def test_an_error_is_the_one_that_the_script_would_have_had(tmp_path, workers):
     assert_cannot_tell(script)
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there `raise` gives the traceback as it was caught")
 def test_a_datasets_traceback_has_none_of_our_frames():
     class Failing(Draws):
         def __getitem__(self, index):

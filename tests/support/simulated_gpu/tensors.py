@@ -241,7 +241,7 @@ def group_by_device(lists, with_indices=False, *, group=torch._C._group_tensors_
     return {(device_of(found[0][0][0]), dtype): found for (_, dtype), found in group(lists, with_indices).items()}
 
 
-def _pin_memory(tensor):
+def _pin_memory(tensor, device=None):
     if blocks_of(tensor):
         raise RuntimeError("cannot pin a tensor that is on a GPU; only dense CPU tensors can be pinned")
     return tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone())
