@@ -48,7 +48,8 @@ class Serving:
     """A context in which this thread's DataLoaders go to `serve`."""
 
     def __init__(self, serve: Serve) -> None:
-        _hook()
+        if serve is not serve_nothing:
+            _hook()
         self._serve = serve
         self._outer: list[Serve | None] = []
 

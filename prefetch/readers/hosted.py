@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .._intercepting import Serving, serve_nothing
 from .._options import Options
 from .._tensors import is_plain
 from .._torch_private import ITERATOR_METHODS
@@ -134,6 +135,7 @@ class _WithOurWorkers:
 class HostedReader(OpaqueReader):
     def __init__(self, loader: Any, images: ImageSetup) -> None:
         super().__init__(loader, images)
+        self._inside = Serving(serve_nothing)  # A launcher would report it as a loader that nobody speeds up.
         if loader.num_workers:
             self._cursor = Cursor(_WithOurWorkers(loader, images))
 

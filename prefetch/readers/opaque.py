@@ -9,7 +9,7 @@ from ..epochs.order import Order, Repeated
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
-from ..transport.stream import NOTHING
+from ..transport.stream import NOTHING, Context
 from ..transport.writer import Room
 from .base import Inside, Reader, Source
 from .samples import HookedReader
@@ -62,7 +62,7 @@ class OpaqueReader(HookedReader):
 
     def __init__(self, loader: Any, images: ImageSetup, inside: Inside | None = None) -> None:
         super().__init__(loader, images)
-        self._inside = inside or NOTHING
+        self._inside: Context = inside or NOTHING
         self.makes_new_tensors = inside is not None and inside.gives_new_tensors
         self._cursor = Cursor(loader)
 

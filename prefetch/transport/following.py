@@ -184,7 +184,7 @@ class Follower:
             self._delivered.append(set(filter(None, map(stand_ins.watcher_of, tensors))))
         if marks.done is not None:
             on_gpu = [values for values in map(stand_ins.values_on_gpu, tensors) if values is not None]
-            _on_gpus.append(self._delivered[-1])
+            _on_gpus.extend([self._delivered[-1]] if on_gpu else [])
             self._stream.hand_over(marks, on_gpu, counted=counted)
 
     def guard(self) -> Context:
@@ -263,8 +263,9 @@ class FollowingStager(Stager):
                 batch.tensors.append(outputs[leaf.number] if isinstance(leaf, Output) else leaf)
 
     def _finish(self, batch: Batch) -> None:
-        if batch.on_gpu:
-            batch.done = batch.done._replace(done=self._follower.mark())
+        if self._follower.is_async:  # Even with nothing on the GPU, since its clock times the loop's waits.
+            started, copied = batch.done[:2] if batch.on_gpu else [self._follower.mark()] * 2
+            batch.done = Marks(started, copied, self._follower.mark())
         if batch.ours and torch.cuda.is_initialized():
             self._follower.stand_in(batch.tensors, batch.ours, batch.on_gpu, batch.done.done)
 

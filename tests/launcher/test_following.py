@@ -14,6 +14,7 @@ from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from prefetch.transport.side_stream import SideStream
 from prefetch.transport.stand_ins import Deferred, Watched
 
 pytestmark = pytest.mark.cuda
@@ -267,3 +268,12 @@ def test_a_collate_function_may_make_its_batch_on_the_gpu(folder):
         return batch
 
     both_ways(lambda: [(x, x.is_cuda) for x in DataLoader(ImageFolder(folder, RECIPE), 8, collate_fn=collate)])
+
+
+def test_the_loops_waits_are_timed_while_its_batches_stay_on_the_cpu(folder, monkeypatch):
+    timed, theirs = [], SideStream.hand_over
+    monkeypatch.setattr(SideStream, "hand_over", lambda *call, **_: timed.append(len(call[2])) or theirs(*call, **_))
+    with launched():
+        for images, _ in DataLoader(ImageFolder(folder, RECIPE), 3):
+            images.cuda(), images.sum()
+    assert (len(timed), timed[-1]) == (7, 0)

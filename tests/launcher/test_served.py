@@ -187,6 +187,8 @@ def test_a_loader_that_cannot_be_served_runs_as_it_is():
     summary = assert_cannot_tell(script)
     assert "ran as it is, because torch seeds and shards a DataPipe" in summary
     assert "StatefulDataLoader(Draws of 22) ran as it is, because it has an iterator of its own" in summary
+    with launched() as summary:
+        assert (len(list(CudaPrefetcher(StatefulDataLoader(Draws(), 4), "cpu"))), summary()) == (6, "")
 
 
 def test_a_loader_inside_a_dataset(folder):
