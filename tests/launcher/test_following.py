@@ -271,6 +271,7 @@ def test_a_collate_function_may_make_its_batch_on_the_gpu(folder):
 
 
 def test_the_loops_waits_are_timed_while_its_batches_stay_on_the_cpu(folder, monkeypatch):
+    torch.cuda.init()
     timed, theirs = [], SideStream.hand_over
     monkeypatch.setattr(SideStream, "hand_over", lambda *call, **_: timed.append(len(call[2])) or theirs(*call, **_))
     with launched():
