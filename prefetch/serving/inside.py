@@ -37,7 +37,8 @@ def loader_inside(holder: Any) -> Any:
 def _parts(value: Any) -> Any:
     if type(value) in (list, tuple, dict):
         return value.values() if type(value) is dict else value
-    return vars(value).values() if hasattr(type(value), "__iter__") and hasattr(value, "__dict__") else ()
+    is_wrapped = "_adapter" in getattr(value, "__dict__", ()) and is_data_loader(value)  # By a CudaPrefetcher.
+    return getattr(value, "__dict__", {}).values() if hasattr(type(value), "__iter__") and not is_wrapped else ()
 
 
 def why_not_servable(loader: Any) -> str:

@@ -6,12 +6,12 @@ is dropped takes its workers along at once, as it does under torch.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,6 @@ from .._native import has_ring
 from .._torch_private import InlineIterator, Settings, WorkersIterator, is_streamed
 from ..datasets.generated import Generated
 from ..engine import Engine
-from ..epochs.samplers import length_of
 from ..readers.base import why_torch_must_read
 from .iterators import Served, ServedByWorkers, ServedInline
 
@@ -60,7 +59,9 @@ def likeness(loader: Any) -> tuple[Any, ...]:
     transform = getattr(inner, "__dict__", {}).get("transform")
     steps = getattr(transform, "__dict__", {}).get("transforms")
     recipe = tuple(map(type, steps)) if isinstance(steps, list) else type(transform)
-    size = length_of(dataset) if isinstance(dataset, Sized) and not is_streamed(loader) else None
+    size = None
+    with contextlib.suppress(Exception):  # With a sampler of the script's own, torch never asks.
+        size = None if is_streamed(loader) else len(dataset)
     order = type(getattr(loader, "sampler", None)), getattr(loader._index_sampler, "batch_size", None)
     return type(loader).__name__, type(dataset).__name__, size, recipe, *order, loader.num_workers
 

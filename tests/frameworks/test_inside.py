@@ -287,3 +287,11 @@ def test_compare_takes_a_prepared_loader_and_one_of_a_single_batch():
 
     assert compare(prepare_data_loader(DataLoader(Draws(), 4, True), num_processes=1, process_index=0), 2).batches == 2
     assert str(compare(DataLoader(Draws(), 100))).startswith("The one batch is identical")
+
+
+def test_a_dataloader_inside_that_is_wrapped_already_is_left_to_its_wrapper(folder):
+    holder = Holding(ImageFolder(folder, RECIPE), 6)
+    inner = holder.parts["train"] = CudaPrefetcher(holder.parts["train"], "cpu")
+    with CudaPrefetcher(holder, "cpu") as outer:
+        assert (len(list(outer)), inner.plan().offloaded) == (4, MOVED)
+        assert "it is not a DataLoader" in str(outer.plan())

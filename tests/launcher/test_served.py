@@ -283,3 +283,14 @@ def test_training_and_validation_get_lines_of_their_own(folder):
         for _, recipe in itertools.product(range(2), (RECIPE, transforms.Compose([transforms.ToTensor()]))):
             list(DataLoader(ImageFolder(folder, recipe)))
         assert summary().count("48 batches") == 2
+
+
+def test_a_dataset_need_not_know_its_length():
+    class Keyed:
+        def __getitem__(self, key):
+            return key
+
+        def __len__(self):
+            raise RuntimeError("unknown")
+
+    assert "Keyed): 2 batches" in assert_cannot_tell(lambda: [x for x in DataLoader(Keyed(), sampler=[3, 1])])
