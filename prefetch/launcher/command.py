@@ -72,7 +72,7 @@ def _run(program: list[str], *, is_module: bool, goes_on: bool) -> None:
     _ours.append(sys.modules["__main__"])
     script, pid = ModuleType("__main__"), os.getpid()
     sys.modules["__main__"] = script
-    vars(script).update(__builtins__=builtins, __annotations__={})
+    vars(script).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
     try:
         _run_module(program) if is_module else _run_path(program, script)
     except SystemExit as ending:

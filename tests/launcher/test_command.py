@@ -42,6 +42,8 @@ def train(rank=0):
     os.write(1, f"{hashlib.md5(data).hexdigest()} {torch.rand(1)} {torch.get_num_threads()} {served}\\n".encode())
 """
 
+FORKS = "torch.multiprocessing.set_start_method('fork')\n"  # For a script with no main guard.
+
 # They must neither hold up the exit nor spoil it.
 STUCK = """
 import threading, time
@@ -145,7 +147,7 @@ if __name__ == "__main__":
 
 
 def test_under_torchrun_one_rank_speaks(tmp_path, folder):
-    name = script(tmp_path, TRAINS + "train(int(os.environ['RANK']))")
+    name = script(tmp_path, TRAINS + FORKS + "train(int(os.environ['RANK']))")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     result = python(tmp_path, *torchrun, *OURS, "--cache", "host", name, folder)
     assert (result.returncode, result.stdout.count("True"), result.stderr.count("Moved to")) == (0, 2, 1), result.stderr
@@ -153,7 +155,8 @@ def test_under_torchrun_one_rank_speaks(tmp_path, folder):
 
 def test_install_before_torch_and_compare(tmp_path, folder):
     name = script(
-        tmp_path, "import sys, prefetch\nprefetch.install()\nassert 'torch' not in sys.modules" + TRAINS + "train()"
+        tmp_path,
+        "import sys, prefetch\nprefetch.install()\nassert 'torch' not in sys.modules" + TRAINS + FORKS + "train()",
     )
     script(tmp_path, (tmp_path / name).read_text(encoding="utf-8") + STUCK)
     result = python(tmp_path, name, folder)
