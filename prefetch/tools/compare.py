@@ -17,6 +17,7 @@ from .._intercepting import Serving, serve_nothing
 from .._options import Cache, check_count
 from .._seeding import OwnDraws
 from .._torch_private import Settings, copy_of_loader
+from ..engine import Engine
 from ..epochs.samplers import length_of, rehearsal_of, samplers_in
 from ..images import Bounds, image_places
 from ..prefetcher import CudaPrefetcher
@@ -214,6 +215,11 @@ def compare_served(settings: Settings, **options: Any) -> Comparison:
     return _compared(settings, 20, options, "script")
 
 
+def _reader_of(wrapped: CudaPrefetcher) -> Engine:
+    """The engine that reads the dataset."""
+    return next(iter(wrapped._adapter.inner_engines), wrapped._engine)
+
+
 def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], owner: str) -> Comparison:
     left_out = tuple(name for name in _LEFT_OUT if options.pop(name, None) is not None)
     cache = options.get("cache")
@@ -228,8 +234,7 @@ def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], ow
         # On the same draws, the second pass meets the images that the first one left in the cache.
         for which in ("", " of the second epoch")[: 1 + (cache is not None)]:
             for count, (want, got) in enumerate(_pairs(sides, generators, batches), 1):
-                reading = [wrapped._engine, *wrapped._adapter.inner_engines][-1]
-                gap, wrong = _differences(want, got, options.get("dtype"), reading.meter.last.bounds or {})
+                gap, wrong = _differences(want, got, options.get("dtype"), _reader_of(wrapped).meter.last.bounds or {})
                 largest, mismatch = max(largest, gap), mismatch or (wrong and f"in batch {count}{which}, {wrong}")
             compared += count
 
@@ -248,7 +253,7 @@ def _compared(loader: DataLoader[Any], batches: int, options: dict[str, Any], ow
         seconds = [
             (first + each * (length - 1)) / length if length and length < 2 * queued else each for first, each in times
         ]
-        plan = plan_of([wrapped._engine, *wrapped._adapter.inner_engines][-1])
+        plan = plan_of(_reader_of(wrapped))
         result = Comparison(not mismatch, largest, mismatch, compared, seconds[0], seconds[1], plan, left_out, owner)
     print(result)
     return result

@@ -179,14 +179,8 @@ def device_name(device: torch.device | None) -> str:
 
 
 def report_of(outer: Engine, inners: Sequence[Engine] = ()) -> Report:
-    engine = _busiest(outer, inners)
-    meter, work, stream, parts, facts = (
-        outer.meter,
-        engine.meter,
-        engine.stream,
-        engine.parts,
-        evidence_of(outer, inners),
-    )
+    engine, facts = _busiest(outer, inners), evidence_of(outer, inners)
+    meter, work, stream, parts = outer.meter, engine.meter, engine.stream, engine.parts
     seconds = meter.wall + meter.later_starts
     memory = {"ring": sum(ring.bytes for ring in parts.rings) if parts else 0}
     if engine.options.cache is not None:

@@ -13,7 +13,6 @@ from torchvision import datasets, transforms
 from ..._patching import Hook, Original
 from ..._stock_code import is_stock
 from ...datasets.known import inherits
-from .pillow.lazy_images import image_recording
 from .recorder import Recorder
 
 
@@ -43,10 +42,9 @@ def last_transform(dataset: Any, collate: Any) -> object:
 
 
 def to_numpy(recorder: Recorder, original: Original, transform: Any, /, pil_img: Any) -> Any:
-    if transform is recorder.batch.ends_in_collate and recorder.records and recorder.notes.depth == 1:
-        is_image = image_recording(pil_img) or getattr(pil_img, "mode", None) in ("RGB", "L")
-        if is_image:
-            return transforms.functional.pil_to_tensor(pil_img)
+    is_unseen = transform is recorder.batch.ends_in_collate and recorder.notes.depth == 1
+    if is_unseen and recorder.records and getattr(pil_img, "mode", None) in ("RGB", "L"):
+        return transforms.functional.pil_to_tensor(pil_img)
     return original(transform, pil_img)
 
 

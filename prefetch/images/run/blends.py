@@ -40,7 +40,10 @@ class Blended(NamedTuple):
             for _, run in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0]):
                 these = slice(start, start + len(list(run)))
                 out, start = places[rows[start] : rows[these.stop - 1] + 1], these.stop
-                out.copy_(made[first][these]) if how is None else how.write(made[first][these], made[other][these], out)
+                if how is None:
+                    out.copy_(made[first][these])
+                else:
+                    how.write(made[first][these], made[other][these], out)
 
 
 def _blend_of(row: Row) -> Blend | None:

@@ -75,11 +75,8 @@ def _paired(
         else:
             with Unhooked():
                 rows.append(call_with(other)(_value(row, ours.image_shape)))
-    return ours._replace(rows=rows)
-
-
-def _with_names_of(theirs: TensorRecording, recording: TensorRecording) -> None:
     recording.names = tuple(dict.fromkeys((*recording.names, *theirs.names)))
+    return ours._replace(rows=rows)
 
 
 def _add(recorder: Recorder, recording: TensorRecording, call: Call) -> Result:
@@ -94,7 +91,6 @@ def _add(recorder: Recorder, recording: TensorRecording, call: Call) -> Result:
         lambda other: Call(add, (other, in_place), {}),
         lambda row, other: Blend(row, other, Blending(None)),
     )
-    _with_names_of(theirs, recording)
     return (change_in_place if in_place else fresh)(recorder, recording, summed, call)
 
 
@@ -118,7 +114,6 @@ def _assign(recorder: Recorder, recording: TensorRecording, call: Call) -> Resul
         lambda other: Call(assign, (slices_of(*box), other), {}),
         lambda row, other: _patch(box, row, other),
     )
-    _with_names_of(theirs, recording)
     return change_in_place(recorder, recording, patched, call)
 
 

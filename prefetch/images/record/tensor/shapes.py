@@ -83,6 +83,8 @@ def slices_of(top: int, left: int, height: int, width: int) -> tuple[EllipsisTyp
 
 def _crop(image: RecordedImage, top: int, left: int, height: int, width: int) -> RecordedImage:
     """A rectangle that lies within the image keeps its part of each erasure."""
+    if not image.erasures:
+        return geometry.crop(image, top, left, height, width)
     erasures = []
     for part in image.erasures:
         rows = range(max(part.top, top), min(part.top + part.height, top + height))
@@ -92,8 +94,6 @@ def _crop(image: RecordedImage, top: int, left: int, height: int, width: int) ->
             if values.shape[1:] != (1, 1):
                 values = values[slices_of(rows[0] - part.top, columns[0] - part.left, len(rows), len(columns))].clone()
             erasures.append(Erasure(rows[0] - top, columns[0] - left, len(rows), len(columns), values))
-    if not image.erasures:
-        return geometry.crop(image, top, left, height, width)
     return geometry.crop(image._replace(erasures=()), top, left, height, width)._replace(erasures=tuple(erasures))
 
 
