@@ -50,7 +50,10 @@ def extension(
 
 extensions = [
     extension(
-        "core", "mapping.h", "objects.h", "permutation.h", "ring.h", libraries=("dl", "pthread"), flags=("-pthread",)
+        "core",
+        *("fetcher.h", "mapping.h", "objects.h", "opens.h", "permutation.h", "ring.h", "seal.h"),
+        libraries=("dl", "pthread"),
+        flags=("-pthread",),
     ),
     extension("jpeg", "jpeg*.h", libraries=("jpeg",), linking=own_libjpeg()),
     extension("scan", "scan*.h"),

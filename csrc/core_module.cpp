@@ -1,4 +1,4 @@
-// prefetch._core: Python's view of the ring, the permutation and the loops over objects, and the workers' watchdog.
+// prefetch._core: Python's view of the headers below, and the workers' watchdog.
 #include <linux/memfd.h>
 #include <pybind11/pybind11.h>
 #include <sys/syscall.h>
@@ -9,12 +9,16 @@
 #include <cstring>
 #include <thread>
 
+#include "fetcher.h"
 #include "gil.h"
 #include "objects.h"
+#include "opens.h"
 #include "permutation.h"
 #include "ring.h"
+#include "seal.h"
 
 namespace py = pybind11;
+using prefetch::Fetcher;
 using prefetch::Mapping;
 using prefetch::Ring;
 
@@ -61,6 +65,37 @@ void permute(const py::buffer& positions, uint64_t size, uint64_t key) {
   prefetch::Permutation(size, key).apply(values, static_cast<size_t>(view.size));
 }
 
+// A contiguous buffer, as rows of one size. pybind11's own view would cost more than a record's checksum.
+struct Rows : Py_buffer {
+  Rows(py::handle owner, size_t count) {
+    if (count == 0) throw py::value_error("there must be a row");
+    if (PyObject_GetBuffer(owner.ptr(), this, PyBUF_SIMPLE) != 0) throw py::error_already_set();
+    data = static_cast<const uint8_t*>(buf);
+    size = static_cast<size_t>(len) / count;
+    is_even = size * count == static_cast<size_t>(len);
+  }
+  Rows(const Rows&) = delete;
+  ~Rows() { PyBuffer_Release(this); }
+
+  const uint8_t* data;
+  size_t size;
+  bool is_even;
+};
+
+py::bytes sealed(py::handle buffer, size_t count, int64_t seed) {
+  Rows rows(buffer, count);
+  if (!rows.is_even) throw py::value_error("the rows must be of one size");
+  py::bytes out(nullptr, count * (rows.size + prefetch::kSealBytes));
+  prefetch::seal(rows.data, count, rows.size, seed, reinterpret_cast<uint8_t*>(PyBytes_AS_STRING(out.ptr())));
+  return out;
+}
+
+bool is_sealed(py::handle buffer, size_t count, int64_t seed) {
+  Rows rows(buffer, count);
+  return rows.is_even && rows.size >= prefetch::kSealBytes &&
+         prefetch::are_sealed(rows.data, count, rows.size - prefetch::kSealBytes, seed);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
@@ -100,6 +135,26 @@ PYBIND11_MODULE(_core, module) {
       .def("published", &Ring::published)
       .def("wait", &Ring::wait, WithoutGil());
 
+  py::class_<Fetcher>(module, "Fetcher")
+      .def(py::init<int, uint64_t, uint64_t>())
+      .def("ask",
+           [](Fetcher& self, uint64_t sample, const py::list& pairs) {
+             std::vector<Fetcher::File> files;
+             for (py::handle pair : pairs) {
+               auto [path, is_read] = pair.cast<std::pair<std::string, bool>>();
+               files.push_back({std::move(path), is_read});
+             }
+             self.ask(sample, std::move(files));
+           })
+      .def("reach", &Fetcher::reach)
+      .def("counts", [](const Fetcher& self) {
+        Fetcher::Counts counts = self.counts();
+        return py::make_tuple(counts.files, counts.bytes, counts.waited);
+      });
+
+  module.def("note_opens_in",
+             [](py::handle list) { prefetch::opens::note_in(PyList_Check(list.ptr()) ? list.ptr() : nullptr); });
+  module.def("note_open", [](py::handle path) { prefetch::opens::note(path.ptr()); });
   module.def("are_unchanged", [](const py::tuple& places, const py::bytearray& versions, py::handle missing) {
     if (versions.size() < 4 * places.size()) throw py::value_error("versions must have 8 bytes for each owner");
     auto* numbers = reinterpret_cast<uint64_t*>(PyByteArray_AS_STRING(versions.ptr()));
@@ -109,4 +164,6 @@ PYBIND11_MODULE(_core, module) {
   module.def("exit_with", &exit_with);
   module.def("memory_file", &memory_file);
   module.def("permute", &permute);
+  module.def("sealed", &sealed);
+  module.def("is_sealed", &is_sealed);
 }

@@ -14,6 +14,7 @@ _MPI_COUNTS = (
     *("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE"),
     *("PALS_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE"),
 )
+_JOB_NAMES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID")
 _SLURMS_OWN_STEPS = 0xFFFFFFF0
 _USUAL_GPUS = 8
 # For cgroups of version 2 and 1: the files with a limit, the one with the use, and the statistics' prefix.
@@ -58,6 +59,16 @@ def _launch() -> tuple[int, int | None]:
     if gpus == 1 and {"LOCAL_RANK", "CUDA_VISIBLE_DEVICES"} <= os.environ.keys():  # Each is shown only its own.
         gpus = _USUAL_GPUS
     return min(world, max(gpus, _setting("LOCAL_RANK") + 1)) if gpus else world, None
+
+
+def ranks_here() -> int:
+    return _launch()[0]
+
+
+def job() -> str:
+    """What the ranks of one job on this node have in common."""
+    named = [os.environ.get(name, "") for name in _JOB_NAMES]
+    return " ".join(named) if any(named) else f"children of {os.getppid()}"
 
 
 def _words(path: Path) -> list[str]:
@@ -128,6 +139,13 @@ def run_queue_seconds() -> float:
             return int(counts.read(100).split()[1]) / 1e9
     except OSError:
         return 0.0
+
+
+def times_slept() -> int:
+    """How often this thread has given up its core to wait for something."""
+    import resource  # Windows lacks it, and reads no file ahead.
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def size_text(size: float) -> str:

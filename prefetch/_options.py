@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,20 +28,27 @@ def _check_choice(name: str, value: Any, *choices: Any) -> None:
 @public
 @dataclass(frozen=True)
 class Cache:
-    """Keeps decoded samples, so that later epochs open no file.
+    """Keeps decoded samples, so that later epochs decode nothing.
 
     Args:
-        where: "host" for one copy in memory that all workers share, or "device" for the GPU.
-        max_bytes: The most to keep. The default is half of the memory that is free.
+        where: "host" for one copy in memory that all workers and ranks share, "device" for the GPU, or "disk" for
+            files that later runs share too.
+        max_bytes: The most to keep. The default is half of the memory, or of the disk, that is free.
         max_side: Shrink images whose longer side is over this, cached or not. It changes pixels.
+        directory: Where "disk" keeps its files. The default is cuda-prefetch in the user's cache directory.
     """
 
     where: str
     max_bytes: int | None = None
     max_side: int | None = None
+    directory: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("cache", self.where, "host", "device")
+        _check_choice("cache", self.where, "host", "device", "disk")
+        if self.directory is not None and self.where != "disk":
+            raise ValueError(f'directory= is for Cache("disk"). A "{self.where}" cache is in memory, and has none.')
+        if not isinstance(self.directory, (str, os.PathLike, type(None))):
+            raise TypeError(f"directory must be a folder's path, not {self.directory!r}")
         if isinstance(self.max_bytes, float) and self.max_bytes.is_integer():  # Such as 8e9.
             object.__setattr__(self, "max_bytes", int(self.max_bytes))
         for name in ("max_bytes", "max_side"):
@@ -61,11 +69,13 @@ class Options:
     cache: Cache | None
     on_error: str
     decode: str = "cpu"
+    read_files_ahead: bool = True
 
     def __post_init__(self) -> None:
         _check_choice("offload", self.offload, "auto", True, False)
         _check_choice("on_error", self.on_error, "raise", "replace")
         _check_choice("decode", self.decode, "cpu", "gpu")
+        _check_choice("read_files_ahead", self.read_files_ahead, True, False)
         _check_choice("dtype", self.dtype, None, torch.float32, torch.float16, torch.bfloat16, torch.float64)
         _check_choice("memory_format", self.memory_format, None, torch.contiguous_format, torch.channels_last)
         check_count("depth", self.depth)

@@ -21,7 +21,7 @@ def largest_file() -> int:
 
 
 class SharedFile:
-    """Sparse: only the pages that are written take memory."""
+    """An open file that can be sent to workers. create() makes it sparse: only written pages take memory."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -49,9 +49,9 @@ class SharedFile:
             raise OSError(error.errno, f"cannot map {size_text(size)} of shared memory. {way}.") from error
         return np.ndarray(size, np.uint8, mapping)
 
-    def close(self) -> None:
-        # Processes forked meanwhile, such as another loader's workers, hold the file open.
-        os.ftruncate(self.fd, 0)
+    def close(self, *, empties: bool = True) -> None:
+        if empties:  # Processes forked meanwhile, such as another loader's workers, hold the file open.
+            os.ftruncate(self.fd, 0)
         os.close(self.fd)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import torch
 from ._native import has_ring
 from .epochs.schedule import Schedule
 from .images import ImageCache, ImageRunner, ImageSetup
+from .readers.ahead.seen import SeenFiles
 from .readers.base import DataCache, Source
 from .transport.feed import Feed
 from .transport.following import Follower, FollowingPipeline, FollowingStager
@@ -42,6 +43,7 @@ class Assembly:
         self._device = device
         self._closing = closing
         self._pipelines: list[Pipeline] = []
+        self._seen_files: SeenFiles | None = None
         self._spare: Ring | None = None  # Page-locking is slow, so a ring outlives its workers.
 
     @property
@@ -85,6 +87,8 @@ class Assembly:
     ) -> Pipeline:
         loader, depth, is_async = source.loader, self._options.depth, self._stream.is_async
         reader, workers, repeatable = source.reader(self.images), source.workers, schedule.epoch.repeatable
+        if source.knows_coming_samples and self._options.read_files_ahead:
+            reader.seen_files = self._seen_files = self._seen_files or SeenFiles()
         feed: Feed
         if workers:
             from .workers.loop import WorkerSetup  # These need Linux and the extension.
@@ -136,6 +140,9 @@ class Assembly:
         while self._pipelines:
             self.stop(self._pipelines[-1])
         self._replace_spare(None)
+        seen_files, self._seen_files = self._seen_files, None
+        if seen_files is not None:
+            seen_files.close()
         cache, self.cache, self.runner = self.cache, None, None
         if cache is not None:
             cache.close()

@@ -45,9 +45,10 @@ class CudaPrefetcher(DataLoader[Any]):
         depth: How many batches wait on the device.
         seed: Makes every draw a function of seed, rank, epoch and batch number. It buys exact
             resume, no stall between epochs, and the restart of killed workers.
-        cache: "host", "device" or a Cache: keep decoded images, or arrays, in that memory.
+        cache: "host", "device", "disk" or a Cache: keep decoded images there, or arrays in either memory.
         on_error: "replace" puts another sample in the place of one that fails.
         decode: "gpu" has the GPU decode JPEGs, to the same pixels, so that few workers are needed.
+        read_files_ahead: On slow storage, have threads read the coming samples' files into the page cache.
         rebuild: For Lightning, which passes DataLoader arguments when it rebuilds a loader.
     """
 
@@ -63,9 +64,10 @@ class CudaPrefetcher(DataLoader[Any]):
         memory_format: torch.memory_format | None = None,
         depth: int = 2,
         seed: int | None = None,
-        cache: Literal["host", "device"] | Cache | None = None,
+        cache: Literal["host", "device", "disk"] | Cache | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         decode: Literal["cpu", "gpu"] = "cpu",
+        read_files_ahead: bool = True,
         **rebuild: Any,
     ) -> None:
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
@@ -76,9 +78,8 @@ class CudaPrefetcher(DataLoader[Any]):
             loader = lightning.rebuilt(loader, rebuild)
         place = None if device is None else checked_device(device)
         cached = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        options = Options(
-            place, offload, augment, batch_transform, dtype, memory_format, depth, seed, cached, on_error, decode
-        )
+        images = offload, augment, batch_transform, dtype, memory_format
+        options = Options(place, *images, depth, seed, cached, on_error, decode, read_files_ahead)
         if not _native.has_ring():
             _native.check_without_ring(options, is_generated=isinstance(getattr(loader, "dataset", loader), Generated))
         vars(self).update(

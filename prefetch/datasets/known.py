@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+from collections.abc import Sequence
 from typing import Any
 
 from .._stock_code import StockCode, is_stock
@@ -21,3 +23,10 @@ def inherits(dataset: Any, base: type) -> bool:
 def has_stock_collate() -> bool:
     """For a shortcut that skips default_collate."""
     return not _COLLATE_CODE.replaced()
+
+
+def part_at(parts: Sequence[Any], ends: Sequence[int], index: int) -> tuple[Any, int]:
+    """For a ConcatDataset: the dataset that holds this sample, and its index there."""
+    index %= ends[-1]
+    part = bisect.bisect_right(ends, index)
+    return parts[part], index - (ends[part - 1] if part else 0)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torchvision.transforms import v2
 
 from .._errors import warn
@@ -82,11 +82,45 @@ def albumentations_method(transform: Any, target: str) -> str:
     return getattr(transform._key2func.get(target), "__name__", "")
 
 
+# What end_loading() sets, or what holds the file. Pillow's own loading leaves these in several ways that are as good.
+LOADING_LEAVES = (PILLOW_PIXELS, "fp", "_fp", "map")
+
+
+def loading_of(file: Any) -> bytes:
+    """All about an opened file that decides what load() makes of its bytes."""
+    tiles = [tuple(tile) for tile in file.tile]
+    if file.format == "JPEG2000":  # Its last two arguments are the descriptor and the length.
+        tiles = [(*tile[:3], tile[3][:-2]) for tile in tiles]
+    turn = file.getexif().get(ExifTags.Base.Orientation) if file.format == "TIFF" else None
+    return repr((type(file).__name__, file.mode, file.size, file.tell(), tiles, turn)).encode()
+
+
+def has_read_it_all(file: Any) -> bool:
+    """Whether opening the file gave all its bytes to a decoder, as with WebP and AVIF."""
+    return "_decoder" in vars(file)
+
+
+def own_its_file(file: Any, path: str | bytes) -> None:
+    """Makes what Image.open gave for a file object the same as for its path."""
+    file.filename, file._exclusive_fp = path, True
+
+
 def end_loading(file: Any, size: tuple[int, int]) -> None:
     """Leave an opened file as load() does, but with no pixels."""
+    if file.format == "TIFF":  # It reads its EXIF, and turns the pixels by it.
+        file.tile, file.im = [], Image.new(file.mode, (1, 1)).im
+        file.load_end()
     if file._exclusive_fp and file._close_exclusive_fp_after_loading:
         file.fp.close()
     if file.format == "PNG":
         file._text, file.png = file.png.im_text, None
     file.fp, file.map, file.tile, file.readonly, file._size = None, None, [], 0, size
     file.__dict__.pop(PILLOW_PIXELS, None)
+
+
+def end_loading_with(file: Any, pixels: Image.Image) -> None:
+    end_loading(file, pixels.size)
+    file.im = pixels.im
+    if file.palette is not None:
+        file.palette.dirty = 1
+    Image.Image.load(file)  # It hands the palette to the pixels.

@@ -57,6 +57,8 @@ class ImageLoading:
         cache = (
             None if setup.cache is None or options.cache is None else CacheReader(setup.cache, options.cache.max_side)
         )
+        if cache is not None:
+            hooks.import_formats()
         self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache)
         settings = Settings(
             setup.no_offload,
@@ -72,6 +74,7 @@ class ImageLoading:
         self._has_seen_images = False
         self._reaches_cache = True  # Whether this batch is finished where the cache keeps its pixels.
         self._whole_batches: WholeBatches | None = None
+        self.has_whole_batches_of_files = False
 
     def indexed(self, dataset: Any) -> Any:
         """What to index in the dataset's place. It also finds out whether whole batches can be made at once."""
@@ -83,8 +86,16 @@ class ImageLoading:
             self._whole_batches = WholeBatches(known, self._setup.draws, self._setup.backend.needs_no_calls)
         if cache is None:
             return dataset
-        cache.has_only_photos = True
+        cache.has_only_photos, self._known = True, known
+        self.has_whole_batches_of_files = self._whole_batches is not None and not has_arrays(dataset)
         return known
+
+    def look_at(self, index: Any) -> None:
+        """Asks the storage what whole_batch() would for this sample."""
+        self._known.look_at(index)
+
+    def is_cached(self, path: str) -> bool:
+        return self._files.cache is not None and self._files.cache.has(path)
 
     def whole_batch(self, indices: Sequence[int]) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""
@@ -108,6 +119,8 @@ class ImageLoading:
         is_paused = self._pauses.start_batch()
         self._has_seen_images = self._has_seen_images or bool(last.transforms or last.decoders)
         wanted = [hooks.WATCHING] if self._has_seen_images or not is_paused else []
+        if self._files.cache is not None:
+            wanted.append(hooks.CACHING)
         if self._setup.records and not is_paused:
             wanted.append(hooks.RECORDING)
         if wanted or needs_stack:

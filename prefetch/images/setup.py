@@ -113,8 +113,10 @@ class ImageSetup:
                 "leave max_side out."
             )
         # Pixels on the device are of no use to a transform that runs on the CPU.
-        on_host = cache.where == "host" or self.in_worker or not self.records
-        return ImageCache(cache, _length(dataset), self.device, self.options.depth, on_host=on_host)
+        on_host = cache.where != "device" or self.in_worker or not self.records
+        return ImageCache(
+            cache, type(dataset).__name__, _length(dataset), self.device, self.options.depth, on_host=on_host
+        )
 
 
 def _length(dataset: Any) -> int:

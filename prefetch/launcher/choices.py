@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-CACHES, DECODERS = ("host", "device"), ("cpu", "gpu")
+CACHES, DECODERS = ("host", "device", "disk"), ("cpu", "gpu")
 
 
 class Choices(NamedTuple):

@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="check the first loader against the stock one and exit, with 1 if they differ",
     )
-    add("--cache", choices=CACHES, help="keep decoded images in that memory")
+    add("--cache", choices=CACHES, help="keep decoded images there")
     add("--decode", choices=DECODERS, default="cpu", help="where JPEGs are decoded (default: cpu)")
     add("--version", action="version", version=f"cuda-prefetch {__version__}")
     add("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

@@ -23,17 +23,17 @@ class _Installed:
     server: Any = None
 
 
-def install(*, cache: Literal["host", "device"] | None = None, decode: Literal["cpu", "gpu"] = "cpu") -> None:
+def install(*, cache: Literal["host", "device", "disk"] | None = None, decode: Literal["cpu", "gpu"] = "cpu") -> None:
     """Speed up every DataLoader that is iterated from now on, as `python -m prefetch` does, in child processes too.
 
     Batches seem to be on the CPU, as they were. It may be called before torch is imported.
 
     Args:
-        cache: "host" or "device": keep decoded images in that memory.
+        cache: "host", "device" or "disk": keep decoded images there.
         decode: "gpu" has the GPU decode JPEGs, to the same pixels.
     """
     if cache is not None and cache not in CACHES:
-        raise ValueError(f"cache must be one of None, 'host', 'device', not {cache!r}")
+        raise ValueError(f"cache must be one of None, 'host', 'device', 'disk', not {cache!r}")
     if decode not in DECODERS:
         raise ValueError(f"decode must be one of 'cpu', 'gpu', not {decode!r}")
     before = _Installed.choices or Choices()  # The command line's options stay.

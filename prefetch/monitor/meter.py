@@ -59,8 +59,16 @@ class Meter:
         total.collate += stats.collate
         total.cpu += stats.cpu
         total.queued += stats.queued
+        if stats.files or stats.decoders:
+            self._add_files(stats)
         if stats.transforms or stats.decoders or stats.failures:
             self.add_images(stats)
+
+    def _add_files(self, stats: BatchStats) -> None:
+        total = self.total
+        total.blocked += stats.blocked
+        total.guesses += stats.guesses
+        total.right_guesses += stats.right_guesses
 
     def add_images(self, stats: BatchStats) -> None:
         total = self.total

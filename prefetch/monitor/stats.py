@@ -53,6 +53,11 @@ class BatchStats:
     finished: float = 0.0
     cpu: float = 0.0
     queued: float = 0.0  # Seconds that it waited for a core.
+    blocked: float = 0.0  # Seconds that it waited for anything else, such as storage.
+    # While files are read ahead: how many the dataset opened, how many were guessed, and how many of those rightly.
+    files: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
     worker: int | None = None
     restarts: int = 0  # Of workers, since the batch before.
     kept_exact: bool = False  # Whether a step stayed on the CPU only so that its result would be close enough.
@@ -66,6 +71,10 @@ class BatchStats:
         self.decodes_windows |= is_window
         self.decode += time.perf_counter() - started
         self.decoders.add(decoder)
+
+    def note_waits(self, running: float, queued: float) -> None:
+        """At its end, with the seconds for which its thread ran and waited for a core."""
+        self.queued, self.blocked = queued, max(time.perf_counter() - self.started - running - queued, 0.0)
 
     def itemised(self) -> float:
         return self.read + self.decode + self.transform + self.dataset + self.collate

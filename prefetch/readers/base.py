@@ -22,6 +22,7 @@ from ..epochs.order import Order
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageCache, ImageSetup
 from ..monitor.stats import BatchStats
+from .ahead.seen import SeenFiles
 
 if TYPE_CHECKING:
     from ..transport.writer import Room
@@ -76,6 +77,8 @@ class Reader:
         self.dataset = dataset
         self.images = images
         self.worker: int | None = None
+        self.coming: Callable[[], Sequence[Task]] = tuple  # The tasks that are known to follow the one being read.
+        self.seen_files: SeenFiles | None = None  # If its files are to be read ahead.
         self._before_sample: Callable[[int], None] | None = None
 
     def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
@@ -102,6 +105,7 @@ class Source:
     takes_over = False  # Our workers run the loader's dataset and collate function.
     needs_ring = False
     is_by_sample = False  # Python code runs for each sample.
+    knows_coming_samples = False  # So their files can be read ahead.
 
     def __init__(self, loader: Any, options: Options, inside: Inside | None = None) -> None:
         self.loader = loader

@@ -20,7 +20,9 @@ from ..epochs.samplers import covers_dataset, is_shuffled, length_of, stock_samp
 from ..epochs.schedule import Epoch, Task
 from ..images import ImageSetup
 from ..monitor.stats import BatchStats
+from ..transport.stream import NOTHING
 from ..transport.writer import Room
+from .ahead.files import FilesAhead
 from .base import Reader, Source, is_plain_loader
 from .replace import Replacements
 from .samples import SampleReader
@@ -31,7 +33,7 @@ _HUGE = 20_000_000  # Samples, at which torch's shuffle takes seconds and a giga
 class MapSource(Source):
     description = "sample by sample"
     takes_over = needs_ring = True
-    is_by_sample = True
+    is_by_sample = knows_coming_samples = True
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
@@ -80,16 +82,27 @@ class MapReader(SampleReader):
     def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
         super().start(worker, before_sample)
         self._indexed = self._loading.indexed(self.dataset)
+        self._ahead = self.seen_files and FilesAhead(
+            self.dataset, self.seen_files, self.coming, self._loading.is_cached, is_batched=self._is_batched
+        )
+
+    def _watch(self, place: int, count: int = 1) -> contextlib.AbstractContextManager[None]:
+        return self._ahead.watch(place, count) if self._ahead and self._ahead.is_watching else NOTHING
 
     def read(self, task: Task, stats: BatchStats, writer: Room | None) -> Any:
         self._announce(task.epoch)
         self._loading.finish_where(task.host_kinds)
+        if self._ahead:
+            self._ahead.start_batch(task, stats)
         with (
             self._batch_draws(task.epoch, task.epoch.key, task.number) as augment,
             self._loading.recording(stats, self._stack, needs_stack=self._needs_stack),
         ):
             batch = self._whole_batch(task, stats) if self.makes_new_tensors else None
-            return self._collated(task, stats, writer, augment) if batch is None else batch
+            batch = self._collated(task, stats, writer, augment) if batch is None else batch
+        if self._ahead:  # The next files come while this batch is decoded.
+            self._ahead.plan()
+        return batch
 
     def _announce(self, epoch: Epoch) -> None:
         """A worker's copy of the dataset hears of the epoch as the main process's did."""
@@ -99,6 +112,12 @@ class MapReader(SampleReader):
                 self.dataset.set_epoch(epoch.number)
 
     def _whole_batch(self, task: Task, stats: BatchStats) -> Any:
+        if self._ahead and self._ahead.is_watching and self._loading.has_whole_batches_of_files:
+            if not self._ahead.is_on:
+                with self._watch(0), contextlib.suppress(Exception):
+                    self._loading.look_at(task.index[0])
+            if self._ahead.is_on:  # It would wait for each file's status in turn.
+                return None
         started, itemised = time.perf_counter(), stats.itemised()
         batch = self._loading.whole_batch(task.index)
         if batch is not None:
@@ -109,7 +128,8 @@ class MapReader(SampleReader):
     def _data(self, task: Task, stats: BatchStats, augment: OwnDraws | None) -> Any:
         if self._is_batched and _reads_in_bulk(self._indexed):
             try:
-                samples = self._indexed.__getitems__(task.index)
+                with self._watch(0, len(task.index)):
+                    samples = self._indexed.__getitems__(task.index)
             except Exception as error:
                 if self._replacements is None:
                     raise self._named(error) from error.__cause__
@@ -122,12 +142,16 @@ class MapReader(SampleReader):
             raise stopped.__cause__ or stopped from None
 
     def _samples(self, task: Task, stats: BatchStats) -> Iterator[Any]:
-        indices = list(task.index) if self._is_batched else [task.index]
+        indices, ahead = list(task.index) if self._is_batched else [task.index], self._ahead
         for place, index in enumerate(indices):
             if self._before_sample is not None:
                 self._before_sample(place)
             try:
-                sample = self._indexed[index]
+                if ahead and ahead.is_watching:  # Apart, since a context costs a quick sample a tenth of its time.
+                    with ahead.watch(place):
+                        sample = self._indexed[index]
+                else:
+                    sample = self._indexed[index]
             except StopIteration as error:
                 raise _Stopped from error
             except Exception as error:

@@ -63,7 +63,7 @@ class CachedRows:
 
 class RowsSource(MapSource):
     description = "one gather a batch"
-    is_by_sample = False
+    is_by_sample = knows_coming_samples = False
 
     @staticmethod
     def accepts(loader: Any, options: Options) -> bool:
@@ -85,6 +85,8 @@ class RowsSource(MapSource):
 
     def check(self) -> None:
         cache = self.options.cache
+        if cache is not None and cache.where == "disk":
+            raise ValueError('cache="disk" keeps decoded images, and arrays need no decoding. Use "host" or "device".')
         if cache is not None and cache.max_bytes is not None:
             self._table.require_room(cache.max_bytes, "max_bytes")
 

@@ -91,7 +91,9 @@ def _plan_of_one(engine: Engine) -> Plan:
     if options.cache is not None:
         cache = parts.cache if parts else None
         held = f"{cache.images:,} images, {_machine.size_text(cache.bytes)}" if isinstance(cache, ImageCache) else ""
-        rows.append(("cache", "host" if cache and cache.on_host else options.cache.where, held))
+        folder = cache.index.folder if isinstance(cache, ImageCache) else ""
+        where = "host" if cache and cache.on_host and not folder else options.cache.where
+        rows.append(("cache", where, held + (folder and f", in {folder}")))
     decoder, how = decoder_of(stats, not no_offload)
     if stats.decoders or stats.transforms:
         rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
@@ -200,5 +202,8 @@ def report_of(outer: Engine, inners: Sequence[Engine] = ()) -> Report:
         restarts=work.restarts,
         advice=causes(facts)[:2],
         device=device_name(outer.device),
+        file_wait=work.total.blocked,
+        guesses=work.total.guesses,
+        right_guesses=work.total.right_guesses,
         _spans=lambda: work.spans() + stream.spans(),
     )

@@ -25,6 +25,8 @@ class Report:
         stages: The time of each stage, summed over the workers.
         worker_busy: The share of their time that the workers spent on batches.
         epoch_starts: The wait for the first batch of each of the last hundred epochs.
+        file_wait: The time for which workers that read files were kept waiting, summed over them.
+        guesses: How many files were read ahead. `right_guesses` of them were then opened.
         memory: Bytes in the ring and in the cache.
         failed: How many samples on_error="replace" replaced. `failures` has their errors, by index.
         restarts: How many killed workers were restarted.
@@ -46,6 +48,9 @@ class Report:
     advice: list[Advice]
     device: str
     _spans: Callable[[], list[Span]] = dataclasses.field(compare=False)
+    file_wait: float = 0.0
+    guesses: int = 0
+    right_guesses: int = 0
 
     def as_dict(self) -> dict[str, Any]:
         """Plain data, which json.dumps takes."""
@@ -88,6 +93,9 @@ class Report:
         lines.append(f"Milliseconds a batch: {stages or 'none'}")
         if self.workers:
             lines.append(f"Workers: {self.workers}, busy {self.worker_busy:.0%} of the time, {self.restarts} restarted")
+        if self.file_wait or self.guesses:
+            right = f"{self.guesses:,} read ahead, {self.right_guesses:,} of them rightly guessed"
+            lines.append(f"Wait for files: {self.file_wait:.2f} s; {right if self.guesses else 'none read ahead'}")
         lines.append(f"Wait for an epoch's first batch: {', '.join(f'{s:.3f}' for s in self.epoch_starts[-5:])} s")
         lines.append(f"Memory: {', '.join(f'{name} {size_text(size)}' for name, size in self.memory.items())}")
         if self.failed:

@@ -92,7 +92,8 @@ class InlineFeed:
             elif self._reader.runs_user_code:
                 cpu, queued = time.thread_time(), run_queue_seconds()
                 self._read(batch, stats)
-                stats.cpu, stats.queued = time.thread_time() - cpu, run_queue_seconds() - queued
+                stats.cpu = time.thread_time() - cpu
+                stats.note_waits(stats.cpu, run_queue_seconds() - queued)
             else:
                 tensors = self._read_directly(batch, stats)
                 stats.dataset = stats.cpu = time.perf_counter() - stats.started

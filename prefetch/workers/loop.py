@@ -16,6 +16,7 @@ import socket
 import sys
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,6 +79,39 @@ class _Unpickler(pickle.Unpickler):
 def read_outcome(memory: np.ndarray, size: int) -> Outcome:
     data = memory.data
     return _Unpickler(io.BytesIO(data[int.from_bytes(data[size - 8 : size], "little") : size - 8])).load()
+
+
+class _Inbox:
+    """A worker's end of its socket. None says that no more will come."""
+
+    def __init__(self, tasks: socket.socket) -> None:
+        tasks.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+        self._socket, self._file = tasks, tasks.makefile("rb")
+        self._early: deque[tuple[Task, int, int] | None] = deque()
+
+    def _next(self) -> tuple[Task, int, int] | None:
+        if not self._file.peek(1) or (message := pickle.load(self._file)) is None:
+            return None
+        epoch, task, slot, ticket = message
+        return Task(Epoch(*epoch), *task), slot, ticket
+
+    def _has_more(self) -> bool:
+        self._socket.setblocking(False)
+        try:
+            return bool(self._file.peek(1))
+        except OSError:
+            return False
+        finally:
+            self._socket.setblocking(True)
+
+    def take(self) -> tuple[Task, int, int] | None:
+        return self._early.popleft() if self._early else self._next()
+
+    def coming(self) -> list[Task]:
+        """The tasks that have arrived and are not yet taken."""
+        while self._has_more():
+            self._early.append(self._next())
+        return [order[0] for order in self._early if order is not None]
 
 
 class _Dropped(BaseException):
@@ -152,7 +186,7 @@ class _Worker:
 
     def _make(self, task: Task) -> Outcome:
         reader, stats = self._setup.reader, BatchStats(started=time.perf_counter())
-        cpu, queued, interrupts = time.process_time(), run_queue_seconds(), self._interrupts
+        cpu, own, queued, interrupts = time.process_time(), time.thread_time(), run_queue_seconds(), self._interrupts
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         tensors, structure = tree.dumps(reader.read(task, stats, self._writer))
         if interrupts != self._interrupts and children != resource.getrusage(resource.RUSAGE_CHILDREN):
@@ -160,7 +194,7 @@ class _Worker:
         self._ring.set_progress(self._slot, PACKING)
         packed = pack(tensors, self._writer, stats, reader.images, round_the_slot)
         stats.finished, stats.cpu = time.perf_counter(), time.process_time() - cpu
-        stats.queued = run_queue_seconds() - queued
+        stats.note_waits(time.thread_time() - own, run_queue_seconds() - queued)
         return stats, packed, structure, None
 
 
@@ -187,9 +221,8 @@ def _work(setup: WorkerSetup, number: int, tasks: socket.socket) -> None:
     torch.set_num_threads(1)
     seed_worker(setup.base_seed, number)
     set_worker_info(number, setup.workers, setup.base_seed + number, setup.reader.dataset)
+    inbox = _Inbox(tasks)
+    setup.reader.coming = inbox.coming
     worker.start()
-    tasks.setblocking(True)  # Whatever socket.setdefaulttimeout says.
-    with tasks.makefile("rb") as incoming:
-        while incoming.peek(1) and (message := pickle.load(incoming)) is not None:
-            epoch, task, slot, ticket = message
-            worker.carry_out(Task(Epoch(*epoch), *task), slot, ticket)
+    while (order := inbox.take()) is not None:
+        worker.carry_out(*order)

@@ -200,7 +200,7 @@ def test_attributes_are_the_users_own():
         ({"dtype": torch.int8}, "dtype must be one of"),
         ({"memory_format": "nhwc"}, "memory_format must be one of"),
         ({"seed": -1}, "seed must be at least 0"),
-        ({"cache": "disk"}, "cache must be one of"),
+        ({"cache": "tape"}, "cache must be one of"),
         ({"on_error": "skip"}, "on_error must be one of"),
         ({"augment": "flip"}, "augment must be"),
         ({"batch_transform": 3}, "batch_transform must"),

@@ -361,7 +361,7 @@ def test_compare_allows_the_bounds_of_float_recipes_also_under_mixup(folder):
 @pytest.mark.parametrize("is_wrong", [False, True])
 def test_compare_meets_the_caches_second_epoch(folder, monkeypatch, is_wrong):
     if is_wrong:
-        monkeypatch.setattr("prefetch.images.sources.cache.images.CachedBatch.arrays", _reversed_cached_batch)
+        monkeypatch.setattr("prefetch.images.sources.cache.images.CachedBatch._rows", _reversed_cached_batch)
     recipe = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
     loader = DataLoader(Subset(ImageFolder(folder, recipe), range(24)), 4, shuffle=True)
     found = compare(loader, 2, device="cpu", cache=Cache("host", max_side=20))
@@ -369,8 +369,8 @@ def test_compare_meets_the_caches_second_epoch(folder, monkeypatch, is_wrong):
     assert found.mismatch.startswith("in batch 1 of the second epoch") if is_wrong else found.matches
 
 
-def _reversed_cached_batch(batch):
-    return (batch._index.pixels(entry)[::-1].copy() for entry in batch._entries)
+def _reversed_cached_batch(batch, number, top, bottom):
+    return batch._index.rows(batch._entries[number], top, bottom)[::-1].copy()
 
 
 def test_compare_times_a_short_epoch_whole():

@@ -83,8 +83,8 @@ class SourceBatch(Protocol):
 
     def __iter__(self) -> Iterator[ImageSource]: ...
 
-    def arrays(self) -> Iterable[np.ndarray]:
-        """Each whole image, with its channels side by side."""
+    def rows(self, views: View) -> Iterable[tuple[np.ndarray, int]]:
+        """Of each image, the rows that its view reads or more, channels side by side, and the first one's number."""
 
     def place(self, views: View, payload: Payload) -> Placed:
         """The numbers in the views and in the result are arrays, with an element for each image."""

@@ -5,6 +5,9 @@ They are in place only while a batch is being read, and act only in the thread t
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+
 from ..._patching import Hooks
 from .._private import warn_of_missing
 from . import timm, transformers
@@ -18,6 +21,8 @@ from .torchvision import hooks as torchvision
 COLLATING = Hooks(active, tensor.COLLATING, warn_of_missing)
 # For loaders that may have images. They open files, name a bad one, and tell plan() and report() what ran.
 WATCHING = Hooks(active, [*pillow.WATCHING, *torchvision.WATCHING, *albumentations.WATCHING], warn_of_missing)
+# For loaders with a cache.
+CACHING = Hooks(active, pillow.CACHING, warn_of_missing)
 # For batches whose images are recorded.
 RECORDING = Hooks(
     active,
@@ -26,3 +31,10 @@ RECORDING = Hooks(
 )
 
 TENSOR_RULES = tensor.RULES
+
+
+def import_formats() -> None:
+    """Pillow would wait for the first such file, by which time its batch's hooks are in place."""
+    for hook in CACHING.hooks:
+        with contextlib.suppress(ImportError):  # AVIF came with Pillow 11.2.
+            importlib.import_module(hook.module)

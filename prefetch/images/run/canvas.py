@@ -113,8 +113,8 @@ def draw(
 def draw_all(batch: WholeBatch, outs: np.ndarray, dtype: torch.dtype) -> None:
     """As draw(), for each image of the batch, with little Python for each."""
     canvas, table = new_canvas(), table_of(batch.first.levels, dtype)
-    for pixels, view, out in zip(batch.sources.arrays(), batch.views.each(len(batch)), outs):
-        canvas.load(pixels, 0, 0, view)
+    for (pixels, top), view, out in zip(batch.sources.rows(batch.views), batch.views.each(len(batch)), outs):
+        canvas.load(pixels, top, 0, view)
         if view.padding == VALUE:
             store(canvas, view, batch.first.levels, out, dtype)
         else:

@@ -19,11 +19,12 @@ from PIL import Image, ImageFile, JpegImagePlugin, MpoImagePlugin
 
 from ...monitor.stats import BatchStats
 from .._private import can_defer_pillow
+from ..model.shortcut import Shortcut
 from ..model.source import ImageSource
 from ..model.unhooked import Unhooked
 from .cache.reader import CacheReader
 from .decoding import Decoding
-from .jpeg import Jpeg, has_window_decoder, is_surely_upright
+from .jpeg import Jpeg, has_window_decoder, is_surely_upright, sample_jpeg
 from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
@@ -31,6 +32,7 @@ from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
 Opener = Callable[[bytes, bool, Decoding], ImageSource | None]
 
 _MOST_PIXELS = 1 << 30  # OpenCV's own limit.
+_FILLING = Shortcut("Pillow decodes for the cache")
 
 
 def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
@@ -54,12 +56,14 @@ class Files:
         self._openers = _openers(on_gpu)
         self._decoding = Decoding()
         self._failure: tuple[Exception, str] | None = None
+        if cache is not None and self.may_decode:
+            cache.quickly = self._for_the_cache
 
     def start_batch(self, stats: BatchStats, *, is_paused: bool) -> None:
         self.is_lazy = self._may_be_lazy and not is_paused
         self._decoding.stats, self._decoding.is_reading = stats, True
         if self.cache is not None:
-            self.cache.start_batch(stats)
+            self.cache.keeper.stats = stats
 
     def end_batch(self) -> None:
         self._decoding.is_reading = False
@@ -70,14 +74,16 @@ class Files:
 
     def as_rgb(self, path: Any) -> ImageSource | Image.Image:
         """For torchvision's pil_loader. It raises and warns as that would."""
-        if self.cache is not None and (cached := self.cache.as_rgb(path)) is not None:
-            return cached
-        started = time.perf_counter()
-        with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > READ_AT_ONCE:
-                return self._by_pillow(io.BufferedReader(file), None)
-            data = file.readall()
-        self._decoding.stats.read += time.perf_counter() - started
+        data = b"" if self.cache is None else self.cache.as_rgb(path)
+        if not isinstance(data, bytes):
+            return data
+        if not data:
+            started = time.perf_counter()
+            with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size > READ_AT_ONCE:
+                    return self._by_pillow(io.BufferedReader(file), None)
+                data = file.readall()
+            self._decoding.stats.read += time.perf_counter() - started
         source = None
         for opener in dict.fromkeys(self._openers.values()) if self.is_lazy else ():
             source = source or opener(data, True, self._decoding)
@@ -154,8 +160,18 @@ class Files:
         source = Jpeg.of(data, True, self._decoding) if data else None
         if source is None or source.height * source.width > _MOST_PIXELS or not is_surely_upright(data):
             return None
-        array = np.empty((source.height, source.width, 3), np.uint8)
-        return array if source.decode(source.whole, array, blue_first=blue_first) else None
+        return source.as_array(blue_first=blue_first)
+
+    def _for_the_cache(self, data: bytes) -> np.ndarray | None:
+        source = Jpeg.of(data, True, self._decoding)
+        return source.as_array() if source is not None and _FILLING.allows("", _decoding_fault) else None
+
+
+def _decoding_fault() -> str:
+    data = sample_jpeg()
+    source: Any = Jpeg.of(data, True, Decoding())
+    is_same = source.as_array().tobytes() == JpegImagePlugin.JpegImageFile(io.BytesIO(data)).tobytes()
+    return "" if is_same else "our JPEG decoder gives other pixels than Pillow's"
 
 
 class _Named(io.BytesIO):

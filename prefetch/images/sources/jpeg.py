@@ -126,6 +126,11 @@ class Jpeg(ImageSource):
             self.decoding.stats.add_decoding("libjpeg-turbo", started, is_window=window != self.whole)
         return is_whole
 
+    def as_array(self, *, blue_first: bool = False) -> np.ndarray | None:
+        """All of it in three channels, or None if the file is damaged."""
+        array = np.empty((self.height, self.width, 3), np.uint8)
+        return array if self.decode(self.whole, array, blue_first=blue_first) else None
+
     def _fill(self, window: Window, out: np.ndarray) -> None:
         if not self.decode(window, out):  # What damage looks like is Pillow's to say.
             out[:] = unhooked(from_pil, self._by_pillow(), window)

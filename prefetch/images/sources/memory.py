@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -76,8 +77,8 @@ class ArrayBatch:
     def __iter__(self) -> Iterator[ImageSource]:
         return map(InMemory, self._images)
 
-    def arrays(self) -> Iterable[np.ndarray]:
-        return np.ascontiguousarray(self._images)
+    def rows(self, views: View) -> Iterable[tuple[np.ndarray, int]]:
+        return zip(np.ascontiguousarray(self._images), itertools.repeat(0))
 
     def place(self, views: View, payload: Payload) -> Placed:
         count, height, width, channels = self._images.shape

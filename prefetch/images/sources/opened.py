@@ -45,13 +45,15 @@ def opens_as_usual(loader: Any) -> bool:
 
 
 @functools.cache
-def _loading(kind: type) -> StockCode:
-    return StockCode((kind, *_LOADING), *PILLOW_DECODING)
+def _loading(kind: type, decoder: str) -> StockCode:
+    """Where a format has a load() of its own, that is skipped too."""
+    own = ("load",) if "load" in vars(kind) else ()
+    return StockCode((kind, *_LOADING, *own), *PILLOW_DECODING, (Image.DECODERS, decoder))
 
 
 def loads_as_usual(image: ImageFile.ImageFile) -> bool:
     """Whether load() would do nothing but decode, at full scale, which after draft() it would not."""
-    code = _loading(type(image))
+    code = _loading(type(image), image.tile[0][0] if image.tile else "raw")
     return image.fp is not None and not (image.decoderconfig or code.replaced() or code.is_changed_on(image))
 
 

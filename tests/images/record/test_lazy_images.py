@@ -256,9 +256,8 @@ def test_lazy_tensors_in_inference_mode():
 
 def test_the_docs_name_every_hook():
     page = (ROOT / "docs" / "images.md").read_text().partition("## The hooks")[2]
-    names = {hook.name for hook in (*hooks.COLLATING.hooks, *hooks.WATCHING.hooks, *hooks.RECORDING.hooks)} - {
-        *FUNCTIONALS
-    }
+    tables = hooks.COLLATING, hooks.WATCHING, hooks.CACHING, hooks.RECORDING
+    names = {hook.name for table in tables for hook in table.hooks} - {*FUNCTIONALS}
     words = {name: name.removesuffix(".__init__").rpartition(".")[2] for name in names}
     assert [name for name, word in words.items() if f"{word}`" not in page] == []
 

@@ -19,7 +19,7 @@ from prefetch import Cache, CudaPrefetcher
 from prefetch.images.record.torchvision import draws as our_draws
 from prefetch.images.record.torchvision.datasets import why_not_cacheable
 from prefetch.images.record.torchvision.whole_batches import WholeBatches
-from prefetch.images.sources.cache.reader import CacheReader
+from prefetch.images.sources.cache.keeper import Keeper
 
 places = pytest.mark.parametrize(
     ("where", "device"),
@@ -238,8 +238,8 @@ class OwnFiles(Dataset):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    made, decoded = [], CacheReader._decoded
-    monkeypatch.setattr(CacheReader, "_decoded", lambda *args: made.append(None) or decoded(*args))
+    made, decoded = [], Keeper._decoded
+    monkeypatch.setattr(Keeper, "_decoded", lambda *args: made.append(None) or decoded(*args))
     return made
 
 
@@ -367,7 +367,7 @@ def test_a_cached_png_has_its_text(tmp_path):
 
     with CudaPrefetcher(DataLoader(Labels(tmp_path, None), 2), cache="host") as cached:
         assert epochs_of(cached, 2) == [[["cat", "cat"]]] * 2
-        assert cached.report().memory["cache"] == 9 * 9 * 3
+        assert "2 images" in str(cached.plan())
 
 
 @places

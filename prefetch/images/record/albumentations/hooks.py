@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .... import _opens
 from ...._patching import Hook, Original
 from ...model.shortcut import Shortcut
 from ...sources.jpeg import sample_jpeg
@@ -64,6 +65,7 @@ def _imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any
         is_ours = isinstance(path, str) and path.lower().endswith((".jpg", ".jpeg")) and _takes(*args[1:], **kwargs)
         return _decoded(recorder, original, recorder.files.read_whole(path) if is_ours else b"", args, kwargs)
 
+    _opens.note(args[0])
     cache = recorder.files.cache
     return read() if cache is None else cache.imread(read, args[0], [*args[1:], *kwargs.values()])
 

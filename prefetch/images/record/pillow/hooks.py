@@ -7,6 +7,9 @@ from . import files, methods, modules
 
 WATCHING = [Hook("PIL.Image", "open", files.open_image), Hook("PIL.ImageFile", "ImageFile.load", files.load)]
 
+# The formats whose own load() decodes without that of ImageFile.
+CACHING = [Hook(f"PIL.{name}ImagePlugin", f"{name}ImageFile.load", files.load) for name in ("Avif", "Tiff", "WebP")]
+
 RECORDING = [
     Hook("PIL.Image", "Image.load", methods.load),
     Hook("PIL.Image", "Image.tobytes", methods.to_bytes),

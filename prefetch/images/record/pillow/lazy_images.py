@@ -18,7 +18,7 @@ from ..._private import PILLOW_PIXELS, end_loading, image_without_pixels
 from ...explain.notes import Names
 from ...model.recorded import PIL, RecordedImage
 from ...model.source import ImageSource
-from ...model.unhooked import Unhooked
+from ...model.unhooked import Unhooked, unhooked
 from ...run.stock import stock_pixels, stock_result
 from ...sources.memory import InMemory
 from ..living import Lighter, Recording
@@ -148,7 +148,7 @@ def lazy_image(source: ImageSource) -> Image.Image:
 
 def load_lazily(file: Image.Image, source: ImageSource) -> None:
     """In place of load(), for an opened file that holds these pixels."""
-    end_loading(file, (source.width, source.height))
+    unhooked(end_loading, file, (source.width, source.height))
     _attach(file, first_recording(source))
 
 

@@ -17,6 +17,7 @@ from ...model.recorded import Call, Lowering, RecordedImage, Unsupported
 from ...model.unhooked import unhooked
 from ...ops import box_blur, colour, convert, geometry, warp
 from ...run.large_images import is_oversized
+from ...sources.cache.reader import is_unloaded
 from ...sources.memory import InMemory, snapshot
 from ...sources.opened import is_jpeg
 from ..recorder import FEWEST_PIXELS_ON_CPU, Recorder, frozen, replaced_for
@@ -38,7 +39,7 @@ def live_image_recording(recorder: Recorder, image: Any) -> ImageRecording | Non
     """The recording of an image that is lazy and should stay so. An opened file is loaded, as any operation would."""
     recording = image_recording(image)
     if recording is None:
-        if not isinstance(image, ImageFile.ImageFile) or not image.tile:
+        if not isinstance(image, ImageFile.ImageFile) or not is_unloaded(image):
             return None
         image.load()
         recording = image_recording(image)
@@ -171,7 +172,7 @@ def point(recorder: Recorder, original: Original, image: Any, /, lut: Any, mode:
 
 
 def _may_be_lazy(image: Any) -> bool:
-    return bool(image_recording(image) or getattr(image, "tile", None))
+    return image_recording(image) is not None or is_unloaded(image)
 
 
 def _for_a_copy(recorder: Recorder, original: Original, image: Any) -> ImageRecording | None:

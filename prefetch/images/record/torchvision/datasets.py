@@ -6,7 +6,7 @@ are read as they are now and nothing of them is kept.
 
 from __future__ import annotations
 
-import bisect
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from torchvision import datasets
 from torchvision.datasets import folder
 
-from ....datasets.known import inherits
+from ....datasets.known import inherits, part_at
 from ...model.source import SourceBatch
 from ...model.unhooked import Unhooked
 from ...run.large_images import is_oversized
@@ -97,6 +97,12 @@ class KnownDataset:
             image = dataset.transform(image)
         return image, target if dataset.target_transform is None else dataset.target_transform(target)
 
+    def look_at(self, index: Any) -> None:
+        """Asks for the status of this sample's file, as all_at_once() would."""
+        dataset, index = _leaf_at(self._dataset, index)
+        if _is_folder(dataset):
+            os.stat(dataset.samples[index][0])
+
     def rows_of(self, indices: Sequence[int]) -> tuple[Any, np.ndarray] | None:
         """The dataset within any Subsets, and these samples' rows in it."""
         dataset = self._dataset
@@ -149,9 +155,7 @@ def _leaf_at(dataset: Any, index: Any) -> tuple[Any, Any]:
         if inherits(dataset, Subset):
             dataset, index = dataset.dataset, dataset.indices[index]
         elif inherits(dataset, ConcatDataset) and -len(dataset) <= index < len(dataset):
-            index %= len(dataset)
-            part = bisect.bisect_right(dataset.cumulative_sizes, index)
-            dataset, index = dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0)
+            dataset, index = part_at(dataset.datasets, dataset.cumulative_sizes, int(index))
         else:
             break
     return dataset, index

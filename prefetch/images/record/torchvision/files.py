@@ -13,6 +13,7 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.transforms import functional as v1
 
+from .... import _opens
 from ...._patching import Original
 from ...model.recorded import Call, Unsupported
 from ...model.shortcut import Shortcut
@@ -37,6 +38,12 @@ def pil_loader(recorder: Recorder, original: Original, /, path: Any) -> Image.Im
         recorder.files.note_failure(error, path)
         raise
     return lazy_image(found) if isinstance(found, ImageSource) else found
+
+
+def read_file(recorder: Recorder, original: Original, /, path: Any) -> Any:
+    """The operator behind torchvision's read_file, read_image and decode_image, which opens files in C++."""
+    _opens.note(path)
+    return original(path)
 
 
 def _decoding_fault(decode: Callable[[torch.Tensor, int], torch.Tensor]) -> str:

@@ -20,6 +20,7 @@ WATCHING = [
     Hook(_V2, "Compose.forward", compose.of_version_2),
     Hook(_V1, "ToTensor.__call__", compose.alone),
     Hook("torchvision.datasets.folder", "pil_loader", files.pil_loader),
+    Hook("torch", "ops.image.read_file", files.read_file, is_optional=True),
     Hook("torch", "ops.image.decode_image", files.decode_image, is_optional=True),
     Hook("torch", "ops.image.decode_jpeg", files.decode_image, is_optional=True),
     Hook(*TORCHCODEC_JPEG, files.decode_by_torchcodec),

@@ -16,6 +16,7 @@ import torch
 
 from ...model.launch import Memory
 from ...model.payload import DeviceState, Payload
+from .backing import Entry
 from .index import CacheIndex
 
 # Without max_bytes, the cache takes only this share of the free memory until the model has run.
@@ -26,7 +27,7 @@ _GAP = 64
 
 
 class Upload(NamedTuple):
-    entry: int
+    entry: int  # Its place in the table.
     offset: int  # In the batch.
     size: int
 
@@ -60,11 +61,12 @@ class DeviceCache:
     def store(self, uploads: list[Upload], packed: torch.Tensor) -> None:
         index = self._index
         self._count_batch()
-        fresh = list({upload.entry: upload for upload in uploads if not index.entry_at(upload.entry).ready}.values())
+        entries = {found.at: found for upload in uploads if (found := index.entry_at(upload.entry)) and not found.ready}
+        fresh = list({upload.entry: upload for upload in uploads if upload.entry in entries}.values())
         start = used = index.used
         self._grow(start + sum(upload.size + _GAP for upload in fresh), index.images + len(fresh))
         runs: list[list[int]] = []
-        places = []
+        placed: list[Entry] = []
         for entry, offset, size in fresh:
             joins = bool(runs) and 0 <= offset - runs[-1][1] < _GAP
             place = used + (offset - runs[-1][1] if joins else 0)
@@ -74,11 +76,11 @@ class DeviceCache:
                 runs[-1][1] = offset + size
             else:
                 runs.append([offset, offset + size])
-            places.append((entry, place))
+            placed.append(entries[entry]._replace(ready=1, offset=place))
             used = place + size
         if runs:
             torch.cat([packed[first:end] for first, end in runs], out=self.pixels[start:used])
-            index.mark_ready(places, used)
+            index.mark(placed, used)
 
     def _count_batch(self) -> None:
         self._batches_to_settle -= 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,12 +21,15 @@ from ...model.payload import Payload
 from ...model.source import ImageSource
 from ...model.unhooked import unhooked
 from ...model.view import View, Window
+from .backing import Entry
 from .device import Upload, Uploads
-from .index import CacheIndex, Entry
+from .index import CacheIndex
 
 
 class Decoded(ImageSource):
     """An image in this process's own memory."""
+
+    notes = b""  # For an opened file, what formats.py stored with its pixels.
 
     def __init__(self, pixels: np.ndarray, orientation: int = 1) -> None:
         self.height, self.width, self.channels = pixels.shape
@@ -70,7 +74,7 @@ class Arriving(Decoded):
 
 
 class InCache(Decoded):
-    """Code on the CPU that needs pixels which are on the device has the file decoded again."""
+    """The file is decoded again if its pixels are damaged, or are on the device and the CPU needs them."""
 
     def __init__(self, index: CacheIndex, entry: Entry, decode: Callable[[], np.ndarray], batch: BatchStats) -> None:
         self.height, self.width, self.channels = entry.height, entry.width, entry.channels
@@ -78,9 +82,8 @@ class InCache(Decoded):
         self._index, self._entry, self._decode, self._batch = index, entry, decode, batch
 
     def read(self, window: Window) -> np.ndarray:
-        if self._index.on_host and self._index.is_open:
-            return window.of(self._index.pixels(self._entry))
-        return window.of(unhooked(self._decode))
+        rows = _rows(self._index, self._entry, window.top, window.bottom, self._decode, self._batch)
+        return rows[:, window.left : window.right]
 
     def can_place_large(self, window: Window, payload: Payload) -> bool:
         return payload.stats is self._batch and not self._index.on_host
@@ -91,34 +94,53 @@ class InCache(Decoded):
         return super().place(window, payload)
 
 
-class CachedBatch:
-    """The SourceBatch of RGB images that are all in the cache."""
+def _rows(
+    index: CacheIndex, entry: Entry, top: int, bottom: int, decode: Callable[[], np.ndarray], batch: BatchStats
+) -> np.ndarray:
+    started = time.perf_counter()
+    pixels = index.rows(entry, top, bottom)
+    batch.read += time.perf_counter() - started
+    if pixels is not None:
+        return pixels
+    index.pass_on_warning(batch)
+    return unhooked(decode)[top:bottom]
 
-    def __init__(self, index: CacheIndex, entries: list[Entry]) -> None:
-        self._index, self._entries = index, entries
+
+class CachedBatch:
+    """The SourceBatch of RGB images that are all in the cache. `decode` takes an image's number in the batch."""
+
+    def __init__(
+        self, index: CacheIndex, entries: list[Entry], decode: Callable[[int], np.ndarray], batch: BatchStats
+    ) -> None:
+        self._index, self._entries, self._decode, self._batch = index, entries, decode, batch
         columns: Any = Entry(*np.fromiter(itertools.chain(*entries), np.int64).reshape(len(entries), -1).T)
         self.heights, self.widths, self._offsets = columns.height, columns.width, columns.offset
 
-    def __iter__(self) -> Iterator[ImageSource]:
-        return map(Decoded, self.arrays())
+    def _rows(self, number: int, top: int, bottom: int) -> np.ndarray:
+        decode = functools.partial(self._decode, number)
+        return _rows(self._index, self._entries[number], top, bottom, decode, self._batch)
 
-    def arrays(self) -> Iterator[np.ndarray]:
-        """Only for a cache on the host."""
-        return map(self._index.pixels, self._entries)
+    def __iter__(self) -> Iterator[ImageSource]:
+        return (Decoded(self._rows(number, 0, entry.height)) for number, entry in enumerate(self._entries))
+
+    def rows(self, views: View) -> Iterator[tuple[np.ndarray, int]]:
+        tops, heights = (np.broadcast_to(each, len(self._entries)) for each in (views.rows.start, views.rows.length))
+        for number, (top, height) in enumerate(zip(tops.tolist(), heights.tolist())):
+            yield self._rows(number, top, top + height), top
 
     def place(self, views: View, payload: Payload) -> Placed:
         """From the host, it copies the part of each image that is resized, or all of it."""
         if not self._index.on_host:
             return Placed(CACHE, self._offsets, 3 * self.widths, 3, 1)
-        rows, columns, entries = views.rows, views.columns, self._entries
+        rows, columns = views.rows, views.columns
         top, left, heights, widths = (
-            np.broadcast_to(numbers, len(entries))
+            np.broadcast_to(numbers, len(self._entries))
             for numbers in (rows.start, columns.start, rows.length, columns.length)
         )
         sizes = heights * widths * 3
         offset, memory = payload.allocate(int(sizes.sum()))
         starts = np.cumsum(sizes) - sizes
-        for entry, (start, y, x, height, width) in zip(entries, np.c_[starts, top, left, heights, widths].tolist()):
-            window = self._index.pixels(entry)[y : y + height, x : x + width]
+        for (pixels, _), (start, x, width) in zip(self.rows(views), np.c_[starts, left, widths].tolist()):
+            window = pixels[:, x : x + width]
             np.ndarray(window.shape, np.uint8, memory, start)[:] = window
         return Placed(PACKED, offset + starts - (top * widths + left) * 3, widths * 3, 3, 1)

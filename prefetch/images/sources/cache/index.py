@@ -4,9 +4,10 @@ It is a hash table of two kinds of record. An entry describes the pixels that so
 decode to, and is found by a digest of those bytes, so it can never be out of date. A name says which
 entry a file held when it had a certain status, which saves reading the file again.
 
-Records are only ever added, under a lock that the kernel frees if its holder dies, and a record is
-linked in after it is written, so looking one up takes no lock. An entry is marked ready after its
-pixels are written. Two workers that fill one entry write the same bytes.
+Records are written under a lock that the kernel frees if its holder dies, and are never moved. Each
+is sealed with a checksum, and one that fails it is taken to be absent, so looking one up takes no
+lock and trusts nothing. An entry is marked ready after its pixels are written. Two workers that fill
+one entry write the same bytes. Whatever goes wrong, the image is only decoded again.
 """
 
 from __future__ import annotations
@@ -14,26 +15,16 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ...._shared_file import SharedFile, largest_file
-
-
-class Entry(NamedTuple):
-    at: int  # The record's place in the table, in words.
-    ready: int
-    offset: int
-    height: int
-    width: int
-    channels: int
-    orientation: int
-
-    @property
-    def size(self) -> int:
-        return self.height * self.width * self.channels
+from ...._native import core
+from ....monitor.stats import BatchStats
+from .backing import Backing, Entry
 
 
 class Name(NamedTuple):
@@ -41,137 +32,260 @@ class Name(NamedTuple):
     entry: Entry
 
 
-# The table is int64 words: these counters, the buckets, and then the records.
-_LIMIT, _USED, _IMAGES, _END, _BUCKETS = range(5)
-_KEY = struct.Struct("qq")
-_HEAD = 3  # A record starts with the next record of its bucket and its key.
-_ENTRY_WORDS = len(Entry._fields)
-# A sample may open several files, and a stream has no length. Words that are never written cost nothing.
-_WORDS_A_SAMPLE, _SPARE_WORDS = 128, 1 << 25
-_LEAST_BUCKETS = 1 << 18
+class _Counts(NamedTuple):
+    limit: int
+    used: int  # By pixels.
+    images: int
+    end: int  # Of the records.
+
+
+# The table is the counts, the buckets, and then the records. A record is the place of the next in its bucket, its
+# key, and seven values. Those of a name are the signature, and its entry's place and key.
+_COUNTS, _BUCKET, _KEY, _RECORD = map(struct.Struct, ("<4q", "<Q", "<2q", "<10q"))
+_SEAL_BYTES = 8
+_COUNTS_BYTES, _RECORD_BYTES = _COUNTS.size + _SEAL_BYTES, _RECORD.size + _SEAL_BYTES
+_LOCK_SECONDS = 2.0  # Its holder may be another run, which somebody has suspended.
+
+_DAMAGED = "was damaged, so some images are decoded again. It mends itself"
+
+_WAY_OUT = 'Make room there, or give Cache("disk") another directory='
+
+_core = core()
+_in_this_process = [threading.Lock()]  # The kernel's lock does not keep a process's own threads apart.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _in_this_process.__setitem__(0, threading.Lock()))
 
 
 class CacheIndex:
-    def __init__(self, samples: int, limit: int, *, on_host: bool) -> None:
-        self.on_host = on_host
+    def __init__(self, backing: Backing, *, on_host: bool, folder: str = "") -> None:
+        self.on_host = on_host  # Whether the backing has the pixels too.
+        self.folder = folder  # If it is on disk.
         self.is_open = True
-        table_words = largest_file() // 8 // 8  # Under `ulimit -f`, the table leaves most of the file to the pixels.
-        self._buckets = min(max(_LEAST_BUCKETS, 2 * min(samples, 1 << 24)), table_words // 8 + 1)
-        self._table_bytes = 8 * min(_WORDS_A_SAMPLE * self._buckets // 2 + _SPARE_WORDS, table_words)
-        if on_host:
-            limit = min(limit, largest_file() - self._table_bytes)
-        self._file_bytes = self._table_bytes + limit * on_host
-        self._file = SharedFile.create("prefetch-cache", self._file_bytes)
-        self._mapped_in = 0
-        self._words[_LIMIT], self._words[_END] = limit, _BUCKETS + self._buckets
+        self.own_limit = 0  # Runs that share a cache on disk have a limit each. The one in the table is then 0.
+        self._warning = ""  # About the first thing that went wrong in this process.
+        self._backing = backing
+        self._start = _COUNTS_BYTES + _BUCKET.size * backing.buckets
+        self._refusal: OSError | None = None
+        self._patience = _LOCK_SECONDS
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_mapped_in": 0, "_table": None, "_pixels": None}
-
-    @property
-    def _words(self) -> memoryview:
-        if self._mapped_in != os.getpid():
-            memory = self._file.map(0, self._file_bytes)
-            self._table = memory[: self._table_bytes].data.cast("q")
-            self._pixels = memory[self._table_bytes :]
-            self._mapped_in = os.getpid()
-        return self._table
+    def _counts(self) -> _Counts:
+        """Without the lock, they may be in the middle of a change."""
+        data = self._backing.read(0, _COUNTS_BYTES)
+        return _Counts(*_COUNTS.unpack_from(data)) if len(data) == _COUNTS_BYTES else _Counts(0, 0, 0, self._start)
 
     @property
     def limit(self) -> int:
-        return self._words[_LIMIT]
+        return self.own_limit + self._counts().limit
 
     @limit.setter
     def limit(self, size: int) -> None:
-        self._words[_LIMIT] = size
+        self.raise_limit(size, size)
+
+    def raise_limit(self, by: int, most: int) -> None:
+        with self._locked() as counts:
+            if counts:
+                self._write_counts(counts._replace(limit=min(counts.limit + by, most)))
 
     @property
     def used(self) -> int:
-        return self._words[_USED]
+        """The bytes that count towards the limit."""
+        return self._used(self._counts())
+
+    def _used(self, counts: _Counts) -> int:
+        return counts.used + self.on_host * max(counts.end - self._start, 0)
 
     @property
     def images(self) -> int:
-        return self._words[_IMAGES]
+        return self._counts().images
 
-    def has_room(self, size: int) -> bool:
-        words = self._words
-        return words[_USED] + size <= words[_LIMIT]
+    def has_room(self, size: int | None) -> bool:
+        """None is the size of an image like those that it has."""
+        if self._refusal is not None:
+            self._warn(f"cannot be written to ({self._refusal.strerror}), so it gains no images. {_WAY_OUT}")
+            return False
+        counts = self._counts()
+        size = counts.used // max(counts.images, 1) if size is None else size
+        return self._used(counts) + size <= self.own_limit + counts.limit
 
-    def pixels(self, entry: Entry) -> np.ndarray:
-        """Only for a cache on the host."""
-        return np.ndarray((entry.height, entry.width, entry.channels), np.uint8, self._pixels, entry.offset)
+    def refuse_writes(self, error: OSError) -> None:
+        self._refusal = error
+
+    def _warn(self, what: str) -> None:
+        self._warning = self._warning or f"the cache in {self.folder or 'memory'} {what}."
+
+    def pass_on_warning(self, stats: BatchStats) -> None:
+        """The main process gives each message once, whichever workers send it."""
+        if self._warning and self._warning not in stats.warnings:
+            stats.warnings.append(self._warning)
+
+    def check(self) -> None:
+        """Starts a table that is new, or that has lost its counts or its end."""
+        with self._locked():
+            pass
 
     def entry(self, key: bytes) -> Entry | None:
-        at = self._find(key, self._words)
-        return self.entry_at(at) if at else None
+        at, record = self._find(key)
+        return Entry(at, *record[1:]) if at else None
 
-    def entry_at(self, at: int) -> Entry:
-        return Entry(at, *self._words[at : at + _ENTRY_WORDS - 1])
+    def entry_at(self, at: int) -> Entry | None:
+        record = self._record(at)
+        return Entry(at, *record[1:]) if record else None
 
     def name(self, key: bytes) -> Name | None:
-        return next(self.names([key]))
+        at, record = self._find(key)
+        entry = self._record(record[4]) if at else ()
+        return Name(record[3], Entry(record[4], *entry[1:])) if entry and entry[1:3] == record[5:7] else None
 
-    def names(self, keys: Iterable[bytes]) -> Iterator[Name | None]:
-        words = self._words
-        for key in keys:
-            if at := self._find(key, words):
-                entry = words[at + 1]
-                yield Name(words[at], Entry(entry, *words[entry : entry + _ENTRY_WORDS - 1]))
-            else:
-                yield None
+    def notes(self, entry: Entry) -> bytes | None:
+        """What was stored with it, or None if that is damaged."""
+        if not entry.notes:
+            return b""
+        data = self._backing.read(entry.at + _RECORD_BYTES, entry.notes + _SEAL_BYTES)
+        return bytes(data[: entry.notes]) if _core.is_sealed(data, 1, entry.low) else None
 
-    def add_entry(self, key: bytes, shape: Sequence[int], orientation: int) -> Entry | None:
+    def expect(self, entry: Entry) -> None:
+        self._backing.expect(entry)
+
+    def rows(self, entry: Entry, top: int, bottom: int) -> np.ndarray | None:
+        """None if the image has to be decoded after all."""
+        if not (self.on_host and self.is_open):
+            return None
+        pixels = self._backing.rows(entry, top, bottom)
+        if pixels is None:
+            self._warn(_DAMAGED)
+            self.mark([entry._replace(ready=0)])
+        return pixels
+
+    def add_entry(self, key: bytes, shape: Sequence[int], orientation: int, notes: bytes) -> Entry | None:
         """None if there is no room. On the host this reserves the bytes; on the device, storing them does."""
-        size = shape[0] * shape[1] * shape[2]
-        with self._locked() as words:
-            at = self._find(key, words)
-            if not at and self.has_room(size):
-                at = self._add(key, (0, words[_USED], *shape, orientation))
-                words[_USED] += size * (self.on_host and at > 0)
-        return self.entry_at(at) if at else None
+        size = shape[0] * (shape[1] * shape[2] + self._backing.spare_bytes)
+        with self._locked() as counts:
+            entry = self.entry(key)
+            if entry is not None and entry[5:8] == tuple(shape) and self.notes(entry) is not None:
+                return entry
+            if counts and self.has_room(size + self.on_host * (2 * _RECORD_BYTES + len(notes) + _SEAL_BYTES)):
+                values = 0, counts.used, *shape, orientation, len(notes)
+                sealed = notes and _core.sealed(notes, 1, _KEY.unpack_from(key)[0])
+                at = self._add(counts._replace(used=counts.used + size * self.on_host), key, values, sealed)
+                return self.entry_at(at) if at else None
+        return None
+
+    def put(self, entry: Entry, pixels: np.ndarray) -> bool:
+        """For a cache on the host. Whether they are now in it."""
+        try:
+            self._backing.put(entry, pixels)
+        except OSError as error:
+            self.refuse_writes(self._refusal or error)
+            return self.has_room(0)
+        self.mark([entry._replace(ready=1)])
+        return True
 
     def add_name(self, key: bytes, signature: int, entry: Entry) -> None:
-        """It hides any earlier name with this key."""
-        with self._locked():
-            self._add(key, (signature, entry.at))
+        """It takes the place of any earlier name with this key."""
+        values = signature, entry.at, entry.low, entry.high, 0, 0, 0
+        with self._locked() as counts:
+            at, record = self._find(key)
+            if counts and at:
+                self._write_record(at, *record[:3], *values)
+            elif counts and (not self.on_host or self.has_room(_RECORD_BYTES)):
+                self._add(counts, key, values)
 
-    def mark_ready(self, places: Sequence[tuple[int, int]], used: int = 0) -> None:
-        """Each place is an entry and the offset of its pixels."""
-        with self._locked() as words:
-            for at, offset in places:
-                words[_IMAGES] += 1 - words[at]
-                words[at + 1] = offset
-                words[at] = 1
-            words[_USED] = max(words[_USED], used)
+    def mark(self, entries: Sequence[Entry], used: int = 0) -> None:
+        """Stores whether each is ready. On the device, also where it is and how much is then in use."""
+        with self._locked() as counts:
+            if counts:
+                images = counts.images
+                for entry in entries:
+                    record = self._record(entry.at)
+                    if record[1:3] == entry[1:3] and (not self.on_host or record[4] == entry.offset):
+                        self._write_record(entry.at, record[0], *entry[1:])
+                        images += entry.ready - record[3]
+                self._write_counts(counts._replace(used=max(counts.used, used), images=images))
 
     def close(self) -> None:
-        self.is_open = False
-        self._table = self._pixels = None  # type: ignore[assignment]
-        self._file.close()
+        with _in_this_process[0]:  # Closing a file ends this process's lock on it, whichever thread took that.
+            self.is_open = False
+            self._backing.close()
 
-    def _find(self, key: bytes, words: memoryview) -> int:
-        low, high = _KEY.unpack_from(key)
-        record = words[_BUCKETS + low % self._buckets]
-        while record and (words[record + 1] != low or words[record + 2] != high):
-            record = words[record]
-        return record and record + _HEAD
+    def _record(self, at: int) -> tuple[int, ...]:
+        data = self._backing.read(at, _RECORD_BYTES)
+        return _RECORD.unpack_from(data) if len(data) == _RECORD_BYTES and _core.is_sealed(data, 1, at) else ()
 
-    def _add(self, key: bytes, values: Sequence[int]) -> int:
-        words, (low, high) = self._words, _KEY.unpack_from(key)
-        record, bucket = words[_END], _BUCKETS + low % self._buckets
-        if record + _HEAD + len(values) > len(words):
+    def _bucket_of(self, low: int) -> int:
+        return _COUNTS_BYTES + _BUCKET.size * (low % self._backing.buckets)
+
+    def _first_in(self, bucket: int) -> int:
+        at = int.from_bytes(self._backing.read(bucket, _BUCKET.size), "little")
+        return at if at < self._backing.table_bytes else 0
+
+    def _find(self, key: bytes) -> tuple[int, tuple[int, ...]]:
+        """Its place, or 0. Each record leads to an earlier one, so this ends whatever the table holds."""
+        halves = _KEY.unpack_from(key)
+        at = self._first_in(self._bucket_of(halves[0]))
+        while at and (record := self._record(at)):
+            if record[1:3] == halves:
+                return at, record
+            at = record[0] if 0 < record[0] < at else 0
+        return 0, ()
+
+    def _add(self, counts: _Counts, key: bytes, values: Sequence[int], after: bytes = b"") -> int:
+        """In an order that may be cut off anywhere."""
+        (low, high), at = _KEY.unpack_from(key), counts.end
+        bucket, end = self._bucket_of(low), at + _RECORD_BYTES + len(after)
+        if end > self._backing.table_bytes:
             return 0
-        words[_END] = record + _HEAD + len(values)
-        for at, value in enumerate((words[bucket], low, high, *values), record):
-            words[at] = value
-        words[bucket] = record
-        return record + _HEAD
+        self._backing.write(at, _core.sealed(_RECORD.pack(self._first_in(bucket), low, high, *values), 1, at) + after)
+        self._write_counts(counts._replace(end=end))
+        self._backing.write(bucket, _BUCKET.pack(at))
+        return at
+
+    def _write_record(self, at: int, *words: int) -> None:
+        self._backing.write(at, _core.sealed(_RECORD.pack(*words), 1, at))
+
+    def _write_counts(self, counts: _Counts) -> None:
+        self._backing.write(0, _core.sealed(_COUNTS.pack(*counts), 1, 0))
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[memoryview]:
-        words = self._words
-        os.lockf(self._file.fd, os.F_LOCK, 0)
-        try:
-            yield words
-        finally:
-            os.lockf(self._file.fd, os.F_ULOCK, 0)
+    def _locked(self) -> Iterator[_Counts | None]:
+        """It gives None if nothing may be written. A failure to write ends the block, and all writing."""
+        with _in_this_process[0]:
+            counts, is_held = None, False
+            try:
+                if is_held := self._refusal is None and self._lock():
+                    counts = self._sound_counts()
+            except OSError as error:
+                self.refuse_writes(error)
+            try:
+                yield counts
+            except OSError as error:
+                self.refuse_writes(error)
+            finally:
+                if is_held:
+                    with contextlib.suppress(OSError):
+                        os.lockf(self._backing.table.fd, os.F_ULOCK, 0)
+
+    def _lock(self) -> bool:
+        """After one wait in vain, it waits no more until the lock has been free."""
+        deadline, pause = time.monotonic() + self._patience, 1e-5
+        while True:
+            try:
+                os.lockf(self._backing.table.fd, os.F_TLOCK, 0)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    self._patience = 0
+                    return False
+                time.sleep(pause := min(2 * pause, 1e-3))
+            else:
+                self._patience = _LOCK_SECONDS
+                return True
+
+    def _sound_counts(self) -> _Counts:
+        data, counts = self._backing.read(0, _COUNTS_BYTES), self._counts()
+        is_sealed = len(data) == _COUNTS_BYTES and _core.is_sealed(data, 1, 0)
+        if is_sealed and os.fstat(self._backing.table.fd).st_size >= counts.end:
+            return counts
+        if any(data):
+            self._warn(_DAMAGED)
+        self._backing.clear(self._start)
+        self._write_counts(counts := _Counts(0, 0, 0, self._start))
+        return counts

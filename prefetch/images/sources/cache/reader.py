@@ -7,49 +7,43 @@ that cannot be read is left to the dataset, so that the error comes from where i
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import io
 import os
-import time
+import stat
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageFile
-from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-from PIL.PpmImagePlugin import PpmImageFile
 
+from .... import _opens
 from ...._stock_code import StockCode
-from ....monitor.stats import BatchStats
-from ..._private import can_defer_pillow
+from ..._private import can_defer_pillow, has_read_it_all, loading_of, own_its_file
 from ...model.unhooked import Unhooked
 from .. import opened
-from . import encoded
+from . import encoded, formats
 from .encoded import Encoded
-from .images import Arriving, CachedBatch, Decoded, InCache
-from .index import CacheIndex, Entry
+from .headers import Remembered, remembered
+from .images import CachedBatch, Decoded
+from .index import CacheIndex
+from .keeper import Contents, Keeper
 from .max_side import shrunk, shrunk_array, size_within
 
-# Height x width x channels, and the EXIF orientation.
-Contents = tuple[np.ndarray, int]
-
-# How a file is decoded: in its own mode, or converted as torchvision's loader does.
-_AS_STORED, _AS_RGB = b"stored", b"rgb"
-# Formats in which loading does nothing but decode.
-_PLAIN = (JpegImageFile, PngImageFile, BmpImageFile, PpmImageFile)
-_TAKING_PIXELS = StockCode((Image.Image, "tobytes"), (np, "asarray"))  # Which the dataset itself may never call.
+# How a file is decoded: in its own mode, or converted as torchvision's loader does. The third only names a header.
+_AS_STORED, _AS_RGB, _HEADER = b"stored", b"rgb", b"header"
+_OPENING = StockCode((builtins, "open"))
 _LOSSY = ("JPEG", "MPO", "WEBP")
+_AS_OPENED = "_prefetch_encoded"  # On an image whose decoder has its bytes already, whatever becomes of the file.
 
 
-def _with_settings(recipe: bytes) -> bytes:
-    """Pillow's decide whether a file can be decoded at all, and a script may tighten them."""
-    return recipe + repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)).encode()
-
-
-def _key(recipe: bytes, data: bytes) -> bytes:
-    return encoded.key_of(_with_settings(recipe), data)
+def is_unloaded(image: Any) -> bool:
+    """Whether it is an opened file that the cache or a decoder of ours may yet load."""
+    return bool(getattr(image, "tile", None)) or _AS_OPENED in getattr(image, "__dict__", ())
 
 
 class CacheReader:
@@ -57,33 +51,73 @@ class CacheReader:
         self.index = index
         self.max_side = max_side
         self.has_only_photos = False  # Otherwise max_side has to tell photos from masks.
-        self._stats = BatchStats()
+        self.quickly: formats.Quickly = lambda _: None
+        self.keeper = Keeper(index, max_side)
+        self._recipes: set[bytes] = set()  # Those in use for which a hit opens no file.
 
-    def start_batch(self, stats: BatchStats) -> None:
-        self._stats = stats
+    def open_image(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Image.open. A file that the cache has is not opened."""
+        image = self._from_header(original, path, args, kwargs) if self.index.on_host else None
+        image = original(path, *args, **kwargs) if image is None else image
+        if has_read_it_all(image) and (
+            type(image.fp) is io.BytesIO or opened.local_file(image.fp) or remembered(image.fp)
+        ):
+            with contextlib.suppress(OSError):
+                contents = opened.Contents(image)
+                file, data = _file_of(image, contents), contents()
+                vars(image)[_AS_OPENED] = file._replace(read=lambda: data)
+        return image
+
+    def _from_header(self, original: Callable[..., Any], path: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(path, (str, bytes, os.PathLike)) or _OPENING.replaced():
+            return None
+        with contextlib.suppress(Exception):  # Pillow raises it again, in its own words.
+            self._recipes.add(_HEADER)
+            _opens.note(name := encoded.absolute(path))
+            if found := self.keeper.unchanged(_HEADER, name):
+                file, size, notes = found
+                raw = Remembered(os.fspath(path), file, size, formats.Notes.loads(notes).header)
+                image = original(io.BufferedReader(raw), *args, **kwargs)
+                if _is_pillows(image):
+                    own_its_file(image, raw.name)
+                    return image
+        return None
 
     def of_file(self, image: ImageFile.ImageFile, contents: opened.Contents) -> Decoded | None:
-        """For what Image.open gave, in place of loading it."""
-        if type(image) not in _PLAIN or image.mode not in ("RGB", "L"):
+        """For what Image.open gave, in place of loading it. It has the notes that formats.py needs."""
+        as_opened, is_lazy = vars(image).pop(_AS_OPENED, None), formats.can_be_lazy(image)
+        if not (_is_pillows(image) and (is_lazy or self.index.on_host) and (as_opened or not has_read_it_all(image))):
             return None
-        if not can_defer_pillow() or not opened.loads_as_usual(image) or getattr(image, "is_animated", False):
+        if not can_defer_pillow() or not opened.loads_as_usual(image):
             return None
-        kind, size, mode, tile = type(image), image.size, image.mode, list(image.tile)
+        try:
+            with Unhooked():
+                is_film = image.format == "GIF" and self.is_too_large(image) and getattr(image, "is_animated", False)
+                if is_film or not formats.stands_alone(image):  # Its later frames would be drawn on a shrunk one.
+                    return None
+                file, way = as_opened or _file_of(image, contents), loading_of(image)
+        except Exception:
+            return None
+        is_photo = image.format in _LOSSY
 
         def decode(data: bytes) -> Contents:
-            fresh = kind(io.BytesIO(data))
-            if fresh.tile != tile:
-                raise ValueError("the script has changed how this file is decoded")
-            before = _metadata(fresh)
-            fresh.load()
-            if (fresh.size, fresh.mode, _metadata(fresh)) != (size, mode, before):
-                raise ValueError("this file has metadata after its pixels")
-            return _array(shrunk(fresh, self.max_side, is_photo=fresh.format in _LOSSY)), 1
+            found, notes = formats.decoded(data, way, self.quickly)
+            if isinstance(found, np.ndarray):
+                pixels = shrunk_array(found, self.max_side, is_photo=True)
+            else:
+                pixels = formats.pixels_of(shrunk(found, self.max_side, is_photo=is_photo), is_lazy=is_lazy)
+            return Contents(pixels, notes=(notes if self.index.on_host else notes._replace(header=[])).dumps())
 
-        width, height = size_within(*size, self.max_side)
-        file, recipe = encoded.in_file(image.fp, contents), _AS_STORED + repr(tile).encode()
+        width, height = size_within(*image.size, self.max_side)
         # Only a JPEG's bytes can be given back to Pillow. Any other file is decoded here, once it has been read.
-        return self._pixels(file, recipe, width * height * len(mode), decode, even_if_full=kind is not JpegImageFile)
+        return self.keeper.pixels(
+            file,
+            _AS_STORED + way,
+            decode,
+            width * height * len(image.getbands()),
+            even_if_full=not opened.is_jpeg(image),
+            also_as=_HEADER if self.index.on_host and image.filename and not remembered(image.fp) else b"",
+        )
 
     def is_too_large(self, image: Image.Image) -> bool:
         return size_within(*image.size, self.max_side) != image.size
@@ -105,53 +139,69 @@ class CacheReader:
 
     def of_jpeg(self, data: bytes, channels: int) -> Decoded | None:
         def decode(data: bytes) -> Contents:
-            image = JpegImageFile(io.BytesIO(data)).convert("RGB" if channels == 3 else "L")
-            return _array(shrunk(image, self.max_side, is_photo=True)), 1
+            pixels = self.quickly(data) if channels == 3 else None
+            if pixels is None:
+                pixels = formats.pixels_of(JpegImageFile(io.BytesIO(data)).convert("RGB" if channels == 3 else "L"))
+            return Contents(shrunk_array(pixels, self.max_side, is_photo=True))
 
-        return self._pixels(Encoded(lambda: data), b"jpeg %d" % channels, self._usual_size(), decode)
+        return self.keeper.pixels(Encoded(lambda: data), b"jpeg %d" % channels, decode)
 
-    def as_rgb(self, path: Any) -> Decoded | None:
-        """What torchvision's default loader gives."""
+    @property
+    def _as_rgb(self) -> bytes:
+        return _AS_RGB + b" photos" * (self.has_only_photos and self.max_side is not None)
+
+    def as_rgb(self, path: Any) -> Decoded | bytes:
+        """What torchvision's default loader gives. Failing that, the file's bytes if they have been read."""
         if not isinstance(path, (str, bytes, os.PathLike)):
-            return None
-        path = os.fspath(path)
+            return b""
         try:
-            file = encoded.at_path(path, os.stat(path))
-        except FileNotFoundError:  # No newer pixels have taken the place of those that were kept.
-            name = self.index.name(_key(_AS_RGB + b" at", os.fsencode(path)))
-            if name is None or not name.entry.ready:
-                return None
-            return self._kept(name.entry, lambda: self._decode_rgb(encoded.read_again(Encoded(bytes, path)))[0])
-        except OSError:
-            return None
-        return self._pixels(file, _AS_RGB, self._usual_size(), self._decode_rgb)
+            file = self._by_status(self._as_rgb, path)
+        except FileNotFoundError:
+            return self.keeper.deleted(self._as_rgb, path, self._decode_rgb) or b""
+        except (OSError, ValueError):
+            return b""
+        if file is None:
+            return b""
+        read, data = file.read, [b""]
+
+        def noting() -> bytes:
+            data[0] = read()
+            return data[0]
+
+        return self.keeper.pixels(file._replace(read=noting), self._as_rgb, self._decode_rgb) or data[0]
+
+    def _by_status(self, recipe: bytes, path: Any) -> Encoded | None:
+        """None unless it is a regular file. A pipe, for one, can be read only once."""
+        self._recipes.add(recipe)
+        name = encoded.absolute(path)
+        _opens.note(name)
+        status = os.stat(name)
+        return encoded.at_path(name, status) if stat.S_ISREG(status.st_mode) else None
+
+    def has(self, path: str) -> bool:
+        """Whether the dataset will probably ask the storage for no more than this file's status."""
+        return any(self.keeper.has_name(recipe, os.fsencode(path)) for recipe in self._recipes)
 
     def all_as_rgb(self, paths: Iterable[str]) -> CachedBatch | None:
         """None unless each of them is in the cache."""
-        start, entries = _with_settings(_AS_RGB + b" at"), []
-        try:
-            files = [os.fsencode(path) for path in paths]
-            for file, name in zip(files, self.index.names([encoded.key_of(start, file) for file in files])):
-                # The entry that as_rgb() would use, if that takes no more than a look at the file's status.
-                if name is None or not name.entry.ready or name.signature == encoded.UNSETTLED:
-                    return None
-                if encoded.signature_of(os.stat(file)) != name.signature:
-                    return None
-                entries.append(name.entry)
-        except (OSError, TypeError):
-            return None
-        return CachedBatch(self.index, entries)
+        return self.keeper.batch(self._as_rgb, paths, self._decode_rgb)
+
+    def _decode_rgb(self, data: bytes) -> Contents:
+        file = Image.open(io.BytesIO(data))
+        if (pixels := formats.as_jpeg(file, data, self.quickly)) is not None:
+            return Contents(shrunk_array(pixels, self.max_side, is_photo=True), _orientation(file))
+        image, is_photo = file.convert("RGB"), self.has_only_photos or file.format in _LOSSY
+        return Contents(formats.pixels_of(shrunk(image, self.max_side, is_photo=is_photo)), _orientation(image))
 
     def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
         """cv2.imread. An array cannot wait for the device, so only a cache on the host keeps it."""
         if not isinstance(path, (str, os.PathLike)) or any(type(flag) is not int for flag in flags):
             return original()
-        path, made = os.fspath(path), []
+        is_photo, made = os.fsdecode(path).lower().endswith((".jpg", ".jpeg", ".webp")), []
 
         def read() -> Any:
             array = original()
             if array is not None:
-                is_photo = os.fsdecode(path).lower().endswith((".jpg", ".jpeg", ".webp"))
                 with Unhooked():
                     small = shrunk_array(np.atleast_3d(array), self.max_side, is_photo=is_photo)
                 array = small if array.ndim == 3 else small[..., 0]
@@ -162,104 +212,29 @@ class CacheReader:
             array = read()
             # OpenCV has read the file for itself, and it may have changed since we did.
             if array is None or array.dtype != np.uint8 or array.shape[2:] == (1,) or file.read() != data:
-                raise ValueError("not an image that the cache keeps")
-            return np.atleast_3d(array), 1
+                raise formats.NotKept("it is not an 8-bit image, or has changed")
+            return Contents(np.atleast_3d(array))
 
-        if not self.index.on_host or not os.path.isfile(path):
-            return read()
-        file = encoded.at_path(path, os.stat(path))
-        pixels = self._pixels(file, f"opencv {flags}".encode(), self._usual_size(), decode)
-        if made or pixels is None:
+        file: Any = None
+        recipe = f"opencv {sys.modules['cv2'].__version__} {flags} {self.max_side and is_photo}".encode()
+        with contextlib.suppress(OSError, ValueError):
+            file = self.index.on_host and self._by_status(recipe, path)
+        pixels = file and self.keeper.pixels(file, recipe, decode)
+        if made or not pixels:
             return made[0] if made else read()
-        array = pixels.read(pixels.whole)
-        return (array if pixels.channels > 1 else array[..., 0]).copy()
-
-    def _usual_size(self) -> int:
-        return self.index.used // max(self.index.images, 1)
-
-    def _pixels(
-        self,
-        file: Encoded,
-        recipe: bytes,
-        size: int,
-        decode: Callable[[bytes], Contents],
-        *,
-        even_if_full: bool = False,
-    ) -> Decoded | None:
-        """None if the file is damaged, or if the cache neither has nor wants nor shrinks it."""
-        index, name_key, name = self.index, b"", None
-        is_wanted = self.max_side is not None or index.has_room(size)
-        if file.path is not None:
-            name_key = _key(recipe + b" at", os.fsencode(file.path))
-            name = index.name(name_key)
-            if name is not None and name.entry.ready and name.signature == file.signature != encoded.UNSETTLED:
-                return self._kept(name.entry, lambda: decode(encoded.read_again(file))[0])
-            if name is None and not is_wanted:
-                return None
-        started = time.perf_counter()
-        try:
-            data = file.read()
-        except OSError:
-            return None
-        self._stats.read += time.perf_counter() - started
-        key = _key(recipe, data)
-        entry = index.entry(key)
-        if entry is not None and entry.ready:
-            pixels = self._kept(entry, lambda: decode(data)[0])
-        elif (is_wanted or even_if_full) and (decoded := self._decoded(decode, data)):
-            entry = index.add_entry(key, decoded[0].shape, decoded[1])
-            pixels = self._filled(entry, *decoded, lambda: decode(data)[0])
-        else:
-            return None
-        if (
-            name_key
-            and entry is not None
-            and (name is None or (name.signature, name.entry.at) != (file.signature, entry.at))
-        ):
-            index.add_name(name_key, file.signature, entry)
-        return pixels
-
-    def _decoded(self, decode: Callable[[bytes], Contents], data: bytes) -> Contents | None:
-        if _TAKING_PIXELS.replaced():
-            return None
-        stats, started, before = self._stats, time.perf_counter(), self._stats.decode
-        try:
-            with Unhooked():
-                decoded = decode(data)
-        except Exception:
-            return None
-        if stats.decode == before:
-            stats.add_decoding("pillow", started)
-        return decoded
-
-    def _decode_rgb(self, data: bytes) -> Contents:
-        file = Image.open(io.BytesIO(data))
-        image, is_photo = file.convert("RGB"), self.has_only_photos or file.format in _LOSSY
-        return _array(shrunk(image, self.max_side, is_photo=is_photo)), _orientation(image)
-
-    def _kept(self, entry: Entry, decode: Callable[[], np.ndarray]) -> Decoded:
-        self._stats.decoders.add("cache")
-        return InCache(self.index, entry, decode, self._stats)
-
-    def _filled(
-        self, entry: Entry | None, pixels: np.ndarray, orientation: int, decode: Callable[[], np.ndarray]
-    ) -> Decoded:
-        index = self.index
-        if entry is None or not (index.on_host or index.has_room(entry.size)):
-            return Decoded(pixels, orientation)
-        if not index.on_host:
-            return Arriving(pixels, entry, self._stats)
-        index.pixels(entry)[:] = pixels
-        index.mark_ready([(entry.at, entry.offset)])
-        return InCache(index, entry, decode, self._stats)
+        with contextlib.suppress(OSError, formats.NotKept):  # The entry was damaged, and then the file changed too.
+            array = pixels.read(pixels.whole)
+            return (array if pixels.channels > 1 else array[..., 0]).copy()
+        return read()
 
 
-def _metadata(image: Image.Image) -> tuple[object, ...]:
-    return dict(image.info), list(getattr(image, "private_chunks", ()))
+def _is_pillows(image: Image.Image) -> bool:
+    return type(image).__module__.startswith("PIL.")
 
 
-def _array(image: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(image))
+def _file_of(image: ImageFile.ImageFile, contents: opened.Contents) -> Encoded:
+    raw = remembered(image.fp)
+    return raw.encoded._replace(read=contents) if raw else encoded.in_file(image.fp, contents)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -267,4 +242,4 @@ def _orientation(image: Image.Image) -> int:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # Damaged metadata must not stop a dataset that never reads it.
         return 1
-    return value if value in range(1, 9) else 1
+    return int(value) if value in range(1, 9) else 1

@@ -1,0 +1,181 @@
+// Threads that read files into the page cache before a dataset opens them.
+//
+// They never take the GIL, keep nothing that they read, and ignore every failure. Samples are
+// numbered in the order in which they will be needed. What has been read for samples that are yet
+// to come stays within a budget. A thread ends once it has had no work for a while, and nobody ever
+// waits for one, since it may be stuck on a dead mount.
+#pragma once
+
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace prefetch {
+
+class Fetcher {
+ public:
+  struct File {
+    std::string path;
+    bool is_read;  // Otherwise only its status is asked for.
+  };
+  struct Counts {
+    uint64_t files = 0, bytes = 0;
+    double waited = 0;  // Seconds, summed over the threads.
+  };
+
+  // Of a file that is larger than `largest`, the dataset may want only a part, so just its start is read.
+  Fetcher(int threads, uint64_t budget, uint64_t largest)
+      : shared_(std::make_shared<Shared>(threads, budget, std::min(largest, budget))) {}
+
+  Fetcher(const Fetcher&) = delete;
+  Fetcher& operator=(const Fetcher&) = delete;
+
+  ~Fetcher() {
+    reach(UINT64_MAX);
+    // A forked child has none of the threads, and would wait for ever to destroy what they slept on.
+    if (getpid() != owner_) new std::shared_ptr<Shared>(shared_);
+  }
+
+  // These take the place of any files of that sample that are still waiting.
+  void ask(uint64_t sample, std::vector<File> files) {
+    if (getpid() != owner_) return;
+    Lock lock(shared_->mutex);
+    shared_->waiting.erase(sample);
+    for (File& file : files) {
+      shared_->waiting.emplace(sample, std::move(file));
+      if (shared_->threads < shared_->most_threads) start_thread();
+      shared_->has_work.notify_one();
+    }
+  }
+
+  // The dataset is about to read this sample, so it is too late for its files and those before.
+  void reach(uint64_t sample) {
+    if (getpid() != owner_) return;
+    Shared& shared = *shared_;
+    Lock lock(shared.mutex);
+    shared.reached = sample;
+    shared.waiting.erase(shared.waiting.begin(), shared.waiting.upper_bound(sample));
+    while (!shared.ahead.empty() && shared.ahead.begin()->first <= sample) {
+      shared.ahead_bytes -= shared.ahead.begin()->second;
+      shared.ahead.erase(shared.ahead.begin());
+    }
+    shared.has_room.notify_all();
+  }
+
+  Counts counts() const {
+    if (getpid() != owner_) return {};
+    Lock lock(shared_->mutex);
+    return shared_->counts;
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  using Clock = std::chrono::steady_clock;
+  static constexpr size_t kBlock = 128 << 10;
+  static constexpr std::chrono::seconds kIdle{2};
+
+  struct Shared {
+    Shared(int most_threads, uint64_t budget, uint64_t largest)
+        : most_threads(most_threads), budget(budget), largest(largest) {}
+    const int most_threads;
+    const uint64_t budget, largest;
+    std::mutex mutex;
+    std::condition_variable has_work, has_room;
+    std::multimap<uint64_t, File> waiting;
+    std::map<uint64_t, uint64_t> ahead;  // Bytes, by sample.
+    uint64_t ahead_bytes = 0, reached = 0;
+    int threads = 0;
+    Counts counts;
+  };
+
+  // Signals are for the threads that were there before.
+  void start_thread() {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      std::thread([shared = shared_] { work(*shared); }).detach();
+      ++shared_->threads;
+    } catch (const std::system_error&) {  // The limit on processes. Fewer threads will do.
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  static void work(Shared& shared) {
+    pthread_setname_np(pthread_self(), "prefetch-files");
+    Lock lock(shared.mutex);
+    while (shared.has_work.wait_for(lock, kIdle, [&] { return !shared.waiting.empty(); })) {
+      auto job = shared.waiting.extract(shared.waiting.begin());
+      fetch(shared, lock, job.key(), job.mapped());
+    }
+    --shared.threads;
+  }
+
+  static void fetch(Shared& shared, Lock& lock, uint64_t sample, const File& file) {
+    // Merely opening a pipe or a device can change it.
+    struct stat status;
+    bool is_regular = false;
+    unlocked(shared, lock, [&] { is_regular = stat(file.path.c_str(), &status) == 0 && S_ISREG(status.st_mode); });
+    ++shared.counts.files;
+    if (!is_regular || !file.is_read) return;
+    uint64_t size = status.st_size;
+    if (size > shared.largest) size = std::min<uint64_t>(kBlock, shared.largest);
+    shared.has_room.wait(lock, [&] { return sample <= shared.reached || shared.ahead_bytes + size <= shared.budget; });
+    if (sample <= shared.reached) return;
+    shared.ahead[sample] += size;
+    shared.ahead_bytes += size;
+    shared.counts.bytes += size;
+    unlocked(shared, lock, [&] { read_start(file.path, size); });
+  }
+
+  // posix_fadvise would spare the copy, but many network and FUSE file systems ignore it.
+  static void read_start(const std::string& path, uint64_t size) {
+    int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0) return;
+    char block[kBlock];
+    for (uint64_t at = 0; at < size;) {
+      ssize_t got = pread(fd, block, std::min<uint64_t>(kBlock, size - at), at);  // It refuses a pipe.
+      if (got <= 0) break;
+      at += got;
+    }
+    close(fd);
+  }
+
+  // Counts the time that the work took as waiting only if the thread slept, and not if it just lost its core.
+  template <typename Work>
+  static void unlocked(Shared& shared, Lock& lock, Work work) {
+    lock.unlock();
+    long sleeps = times_slept();
+    Clock::time_point started = Clock::now();
+    work();
+    double seconds = times_slept() == sleeps ? 0 : std::chrono::duration<double>(Clock::now() - started).count();
+    lock.lock();
+    shared.counts.waited += seconds;
+  }
+
+  static long times_slept() {
+    rusage usage{};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+  }
+
+  std::shared_ptr<Shared> shared_;
+  pid_t owner_ = getpid();
+};
+
+}  // namespace prefetch

@@ -1,0 +1,31 @@
+"""Which files a dataset reads. csrc/opens.h sees those that Python opens, and our hooks note the others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from ._native import core
+
+_CODE, _SYSTEM = (".py", ".pyc"), ("/proc/", "/sys/")
+
+_core = core()
+note: Callable[[Any], None] = _core.note_open if _core else lambda _: None
+
+
+@contextlib.contextmanager
+def watched(paths: list[str]) -> Iterator[None]:
+    """Adds those that this thread opens meanwhile, as absolute paths and each once."""
+    opened: list[Any] = []
+    _core.note_opens_in(opened)
+    try:
+        yield
+    finally:
+        _core.note_opens_in(None)
+    with contextlib.suppress(OSError):  # The working directory may be gone.
+        names = (os.fsdecode(path) for path in opened if isinstance(path, (str, bytes, PurePath)))
+        whole = (name if name.startswith("/") else os.path.join(os.getcwd(), name) for name in names)
+        paths += dict.fromkeys(name for name in whole if not name.endswith(_CODE) and not name.startswith(_SYSTEM))

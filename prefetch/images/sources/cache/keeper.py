@@ -1,0 +1,170 @@
+"""Finds a file's pixels in the cache, or decodes the file and puts them there.
+
+A `recipe` is a way of decoding. The keeper adds the decoders' versions and `max_side` to it, since a cache on disk
+meets other installs and other settings.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ...._stock_code import StockCode
+from ....monitor.stats import BatchStats
+from ...model.unhooked import Unhooked
+from . import encoded
+from .backing import Entry
+from .encoded import UNSETTLED, Encoded, key_of
+from .images import Arriving, CachedBatch, Decoded, InCache
+from .index import CacheIndex, Name
+
+_TAKING_PIXELS = StockCode((Image.Image, "tobytes"))  # Which the dataset itself may never call.
+
+
+class Contents(NamedTuple):
+    pixels: np.ndarray  # Height x width x channels.
+    orientation: int = 1  # EXIF's.
+    notes: bytes = b""
+
+
+Decode = Callable[[bytes], Contents]
+
+
+class Keeper:
+    def __init__(self, index: CacheIndex, max_side: int | None) -> None:
+        self._index, self._max_side = index, max_side
+        self.stats = BatchStats()
+
+    def _in_full(self, recipe: bytes) -> bytes:
+        return b"%b %r %b" % (encoded.pillow(), self._max_side, recipe)
+
+    def _name_key(self, recipe: bytes, path: bytes) -> bytes:
+        return key_of(self._in_full(recipe + b" at"), path)
+
+    def has_name(self, recipe: bytes, path: bytes) -> bool:
+        name = self._index.name(self._name_key(recipe, path))
+        return name is not None and _is_current(name, name.signature)
+
+    def unchanged(self, recipe: bytes, path: bytes) -> tuple[Encoded, int, bytes] | None:
+        """The file, its size and its entry's notes, if its status alone shows that the cache has it."""
+        name = self._index.name(self._name_key(recipe, path))
+        if name is None:
+            return None
+        status = os.stat(path)
+        file = encoded.at_path(path, status)
+        notes = self._index.notes(name.entry) if _is_current(name, file.signature) else None
+        return (file, status.st_size, notes) if notes else None
+
+    def deleted(self, recipe: bytes, path: Any, decode: Decode) -> Decoded | None:
+        """No newer pixels have taken the place of those that this job kept. Another run's must not hide the loss."""
+        file = Encoded(bytes, encoded.absolute(path))
+        name = None if self._index.folder else self._index.name(self._name_key(recipe, encoded.absolute(path)))
+        return name and self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels)
+
+    def batch(self, recipe: bytes, paths: Iterable[str], decode: Decode) -> CachedBatch | None:
+        """The entries that pixels() would use, if that takes no more than a look at each file's status."""
+        index, start, entries, files = self._index, self._in_full(recipe + b" at"), [], []
+        try:
+            for path in map(encoded.absolute, paths):
+                name = index.name(key_of(start, path))
+                if name is None or not _is_current(name, encoded.signature_of(os.stat(path))):
+                    return None
+                index.expect(name.entry)
+                entries.append(name.entry)
+                files.append((path, name.signature))
+        except (OSError, TypeError, ValueError):
+            return None
+        self.stats.decoders.add("cache")
+        return CachedBatch(
+            index, entries, lambda at: decode(encoded.read_again(Encoded(bytes, *files[at]))).pixels, self.stats
+        )
+
+    def pixels(
+        self,
+        file: Encoded,
+        recipe: bytes,
+        decode: Decode,
+        size: int | None = None,
+        *,
+        even_if_full: bool = False,
+        also_as: bytes = b"",
+    ) -> Decoded | None:
+        """None if the file is damaged, or if the cache neither has nor wants nor shrinks it."""
+        index, found, entry = self._index, None, None
+        name = None if file.path is None else index.name(self._name_key(recipe, file.path))
+        if name is not None and _is_current(name, file.signature):
+            found, entry = self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels), name.entry
+        if found is None:
+            is_wanted = index.has_room(size) or self._max_side is not None
+            # A full cache in memory has a name for each file that it has met. One on disk may know it by another.
+            if is_wanted or name is not None or file.path is None or (index.folder and index.images):
+                found, entry = self._by_bytes(file, recipe, decode, decodes=is_wanted or even_if_full)
+            self._note(recipe, file, entry)
+            index.pass_on_warning(self.stats)
+        if also_as:
+            self._note(also_as, file, entry)
+        return found
+
+    def _by_bytes(
+        self, file: Encoded, recipe: bytes, decode: Decode, *, decodes: bool
+    ) -> tuple[Decoded | None, Entry | None]:
+        index, started = self._index, time.perf_counter()
+        try:
+            data = file.read()
+        except (OSError, ValueError):
+            return None, None
+        self.stats.read += time.perf_counter() - started
+        key = key_of(self._in_full(recipe), data)
+        entry = index.entry(key)
+        if entry is not None and (kept := self._kept(entry, lambda: decode(data).pixels)):
+            return kept, entry
+        contents = self._decoded(decode, data) if decodes or entry is not None else None
+        if contents is None:
+            return None, None
+        pixels, orientation, notes = contents
+        entry = index.add_entry(key, pixels.shape, orientation, notes)
+        found = Decoded(pixels, orientation)
+        if entry is not None and index.on_host and index.put(entry, pixels):
+            found = InCache(index, entry, lambda: decode(data).pixels, self.stats)
+        elif entry is not None and not index.on_host and index.has_room(entry.size):
+            found = Arriving(pixels, entry, self.stats)
+        found.notes = notes
+        return found, entry
+
+    def _note(self, recipe: bytes, file: Encoded, entry: Entry | None) -> None:
+        if entry is not None and file.path is not None:
+            name = self._index.name(key := self._name_key(recipe, file.path))
+            if name is None or (name.signature, name.entry.at) != (file.signature, entry.at):
+                self._index.add_name(key, file.signature, entry)
+
+    def _decoded(self, decode: Decode, data: bytes) -> Contents | None:
+        if _TAKING_PIXELS.replaced():
+            return None
+        stats, started, before = self.stats, time.perf_counter(), self.stats.decode
+        try:
+            with Unhooked():
+                decoded = decode(data)
+        except Exception:
+            return None
+        if stats.decode == before:
+            stats.add_decoding("pillow", started)
+        return decoded
+
+    def _kept(self, entry: Entry, decode: Callable[[], np.ndarray]) -> Decoded | None:
+        notes = self._index.notes(entry) if entry.ready else None
+        if notes is None:
+            return None
+        self._index.expect(entry)
+        self.stats.decoders.add("cache")
+        found = InCache(self._index, entry, decode, self.stats)
+        found.notes = notes
+        return found
+
+
+def _is_current(name: Name, signature: int) -> bool:
+    return bool(name.entry.ready) and name.signature == signature != UNSETTLED

@@ -1,0 +1,180 @@
+"""Works out from a few samples how a dataset makes its paths, as in `f"{root}/masks/{stem of names[index]}.png"`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .routes import Holders, Key, Route, holders_of, routes_from
+
+_EXAMPLES = 3
+_SHORTEST_SETTING = 3  # A shorter text that all the examples share may be in their paths by chance.
+# Learning takes milliseconds. It may happen this often in a row, and then once in this many samples.
+_FIRST_TRIES, _SAMPLES_A_TRY = 12, 100
+
+_FORMS: tuple[Callable[[str], str], ...] = (
+    lambda text: text,
+    lambda text: os.path.splitext(text)[0],
+    os.path.basename,
+    lambda text: os.path.splitext(os.path.basename(text))[0],
+    lambda text: os.path.basename(os.path.dirname(text)),
+)
+
+
+class _Text(NamedTuple):
+    route: Route
+    form: int
+    start: int = 0  # How much is cut from each end.
+    end: int = 0
+
+    def of(self, value: Any) -> str:
+        text = _FORMS[self.form](value)
+        return text[self.start : len(text) - self.end]
+
+
+class _Number(NamedTuple):
+    route: Route
+    first: int  # Files are numbered from 0 or from 1.
+    digits: int
+
+    def of(self, value: Any) -> str:
+        return f"{value + self.first:0{self.digits}d}"
+
+
+_Piece = _Text | _Number
+_Template = tuple[_Piece | str, ...]
+
+
+class _Example(NamedTuple):
+    holders: Holders
+    paths: Sequence[str]
+
+
+def _shared_end(texts: Sequence[str]) -> int:
+    """The length of the whole words with which all of these start."""
+    return len(re.sub(r"[^\W_]*\Z", "", os.path.commonprefix(texts)))  # noqa: RUF071
+
+
+def _pieces_of(route: Route, values: Sequence[Any], path: str) -> Iterator[_Piece]:
+    if all(type(value) is str for value in values):
+        for form, function in enumerate(_FORMS):
+            texts = [*map(function, values)]
+            if len(set(texts)) > 1:
+                start, end = _shared_end(texts), _shared_end([text[::-1] for text in texts])
+                yield from (_Text(route, form, *cut) for cut in ((0, 0), (start, 0), (0, end), (start, end)))
+            elif len(texts[0]) >= _SHORTEST_SETTING:
+                yield _Text(route, form)
+    elif all(type(value) is int for value in values) and len(set(values)) > 1:
+        for first in (0, 1):
+            padded = (len(run) for run in re.findall("[0-9]+", path) if int(run) == values[0] + first)
+            yield from (_Number(route, first, digits) for digits in (1, *padded))
+
+
+def _fitted(paths: Sequence[str], columns: dict[Route, list[Any]]) -> _Template | None:
+    """One that gives each example's path. The longest values are tried first, and fixed text last."""
+    pieces: dict[tuple[str, ...], _Piece] = {}
+    for route, values in columns.items():
+        for piece in _pieces_of(route, values, paths[0]):
+            texts = tuple(map(piece.of, values))
+            if all(text and text in path for text, path in zip(texts, paths)):
+                pieces.setdefault(texts, piece)
+    choices = sorted(pieces.items(), key=lambda item: -sum(map(len, item[0])))
+
+    @functools.cache
+    def fit(rests: tuple[str, ...]) -> _Template | None:
+        if not all(rests):
+            return None if any(rests) else ()
+        ways: list[tuple[tuple[str, ...], _Piece | str]] = [*choices, ((rests[0][0],) * len(rests), rests[0][0])]
+        for texts, part in ways:
+            if all(map(str.startswith, rests, texts)):
+                after = fit(tuple(map(str.removeprefix, rests, texts)))
+                if after and type(part) is str and type(after[0]) is str:
+                    return part + after[0], *after[1:]
+                if after is not None:
+                    return part, *after
+        return None
+
+    return fit(tuple(paths))
+
+
+def _templates_for(examples: Sequence[_Example]) -> list[_Template]:
+    """For as many of their files as possible. One that every sample opens is in the page cache anyway."""
+    shared = set.intersection(*(set(example.paths) for example in examples))
+    own = [[path for path in example.paths if path not in shared] for example in examples]
+    files, found = list(zip(*own)), dict[int, _Template]()
+    for routes in routes_from(examples[-1].holders):
+        columns = {route: values for route in routes if (values := _values_at(route, examples))}
+        for at, paths in enumerate(files):
+            if at not in found and (template := _fitted(paths, columns)):
+                found[at] = template
+        if len(found) == len(files):
+            break
+    return [found[at] for at in sorted(found)]
+
+
+def _values_at(route: Route, examples: Sequence[_Example]) -> list[Any]:
+    try:
+        return [route.value(example.holders) for example in examples]
+    except Exception:
+        return []
+
+
+def _paths(templates: Sequence[_Template], holders: Holders) -> tuple[str, ...]:
+    try:
+        return tuple(
+            "".join(part if isinstance(part, str) else part.of(part.route.value(holders)) for part in template)
+            for template in templates
+        )
+    except Exception:
+        return ()
+
+
+class _Lesson:
+    def __init__(self) -> None:
+        self.templates: list[_Template] = []
+        self.missed: deque[_Example] = deque(maxlen=_EXAMPLES)
+
+    def learn(self) -> bool:
+        """From the last examples that were missed, or from fewer if one of those was odd. Whether it did better."""
+        last = self.missed[-1]
+        known = len(set(_paths(self.templates, last.holders)).intersection(last.paths))
+        for count in range(len(self.missed), 1, -1):
+            if len(templates := _templates_for(list(self.missed)[-count:])) > known:
+                self.templates = templates
+                return True
+        return False
+
+
+class Templates:
+    """The parts of a ConcatDataset that are of one class share theirs, until one has learned its own."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._lessons: dict[object, _Lesson] = {}
+        self._tries = float(_FIRST_TRIES)
+
+    def guess(self, index: Key) -> tuple[str, ...]:
+        holders = holders_of(self._dataset, index)
+        lessons = (self._lessons.get(topic) for topic in _topics(holders))
+        return next((_paths(lesson.templates, holders) for lesson in lessons if lesson and lesson.templates), ())
+
+    def correct(self, index: Key, paths: Sequence[str]) -> bool:
+        """With the files of a sample that were not all guessed. Whether the guesses have changed."""
+        holders, has_changed = holders_of(self._dataset, index), False
+        self._tries = min(self._tries + 1 / _SAMPLES_A_TRY, _FIRST_TRIES)
+        for topic in _topics(holders):
+            lesson = self._lessons.setdefault(topic, _Lesson())
+            lesson.missed.append(_Example(holders, paths))
+            if len(lesson.missed) > 1 and self._tries >= 1:
+                self._tries -= 1
+                has_changed |= lesson.learn()
+        return has_changed
+
+
+def _topics(holders: Holders) -> list[object]:
+    datasets = [holder for holder, _ in holders]
+    return [tuple(map(id, datasets)), *[tuple(map(id, map(type, datasets)))] * (len(datasets) > 1)]

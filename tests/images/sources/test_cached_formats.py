@@ -1,0 +1,214 @@
+"""Every format and mode that Pillow writes and opens is kept, and its image is then just as Pillow would leave it."""
+
+import io
+import time
+import warnings
+
+import numpy as np
+import pytest
+from helpers import assert_matches_unwrapped, assert_same, epochs_of, picture
+from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms as v1
+
+from prefetch import Cache, CudaPrefetcher
+from prefetch.images.sources.cache import encoded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(must run on the CPU|transformed on the CPU|has no workers)")
+MODES = ("RGB", "L", "P", "RGBA", "LA", "1", "CMYK", "I;16", "F")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM", "TGA", "PCX", "SGI", "JPEG2000", "AVIF", "QOI", "DDS")
+
+
+def exif(turn):
+    tags = Image.Exif()
+    tags[0x0112], tags[0x010F] = turn, "maker"
+    return tags
+
+
+def variants(name):
+    yield from ((mode, {}) for mode in MODES)
+    if name in ("PNG", "GIF"):
+        yield "P", {"transparency": 3}
+    if name == "PNG":
+        text = PngImagePlugin.PngInfo()
+        text.add_itxt("title", "Zürich", "de")
+        yield "RGB", {"pnginfo": text, "transparency": (1, 2, 3)}
+    if name in ("JPEG", "WEBP", "TIFF", "AVIF"):
+        yield from (("RGB", {"exif": exif(turn)}) for turn in (1, 6))
+    if name == "TIFF":
+        for compression in ("tiff_lzw", "jpeg"):
+            yield "RGB", {"compression": compression, "exif": exif(3)}
+        yield "P", {"compression": "tiff_adobe_deflate"}
+    if name == "JPEG":
+        yield "RGB", {"progressive": True}
+        yield "RGB", {"format": "MPO", "save_all": True, "append_images": [picture(9, 9)]}
+    if name == "WEBP":
+        yield "RGBA", {"lossless": True}
+
+
+def write(root, name):
+    """Those that this Pillow can also read."""
+    paths = []
+    for number, (mode, settings) in enumerate(variants(name)):
+        path = root / f"{number}.{name.lower()}"
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                image = picture(37, 52, number).convert("L" if mode in ("I;16", "F") else "RGB").convert(mode)
+                image.save(path, **{"format": name, **settings})
+                Image.open(io.BytesIO(path.read_bytes())).load()
+        except (OSError, ValueError, KeyError):
+            continue
+        paths.append(path)
+    time.sleep(0.05)
+    return paths or pytest.skip(f"this Pillow does not write {name}")
+
+
+def state_of(image):
+    plain = (type(None), bool, int, float, str, bytes, tuple, list, dict)
+    fields = {name: value for name, value in vars(image).items() if isinstance(value, plain)}
+    for name in ("map", "fp", "_readonly", "readonly", "_im", "tile"):
+        fields.pop(name, None)
+    return type(image).__name__, repr(sorted(fields.items())), image.palette and repr(vars(image.palette))
+
+
+class Inspects(Dataset):
+    def __init__(self, paths, opener):
+        self.paths, self.opener = paths, opener
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        with self.opener(self.paths[index]) as image:
+            before = image.format, image.mode, image.size, repr(image.info), image.filename
+            pixels = np.array(image)
+            after = state_of(image), dict(image.getexif()), image.getpalette(), repr(getattr(image, "text", None))
+            return before, pixels, after, np.array(ImageOps.exif_transpose(image).convert("RGBA"))
+
+
+OPENERS = {"path": lambda path: Image.open(path), "bytes": lambda path: Image.open(io.BytesIO(path.read_bytes()))}
+
+
+@pytest.mark.parametrize("opener", OPENERS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_later_run_decodes_nothing_and_sees_what_pillow_gives(tmp_path, name, opener):
+    dataset, cache = Inspects(write(tmp_path, name), OPENERS[opener]), Cache("disk", directory=tmp_path)
+    for _ in range(2):
+        plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 4, collate_fn=list), cache=cache)
+    assert plan.decoder == "cache"
+
+
+class Photos(Inspects):
+    def __getitem__(self, index):
+        return v1.Compose([v1.RandomResizedCrop(20), v1.PILToTensor()])(self.opener(self.paths[index]))
+
+
+@pytest.mark.parametrize("where", ["host", "device", "disk"])
+@pytest.mark.parametrize("name", ["WEBP", "TIFF"])
+def test_their_transforms_are_offloaded(tmp_path, monkeypatch, name, where, device):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    paths = [path for path in write(tmp_path, name) if Image.open(io.BytesIO(path.read_bytes())).mode == "RGB"]
+    loader = DataLoader(Photos(paths, OPENERS["path"]), 2)
+    with CudaPrefetcher(loader, device, offload=True, cache=where) as cached:
+        assert_same(epochs_of(cached, 2), epochs_of(loader, 2), device)
+        assert cached._engine.meter.last.decoders == {"cache"}
+        assert "RandomResizedCrop" in cached.plan().offloaded
+
+
+@pytest.mark.parametrize("name", ["GIF", "WEBP", "PNG", "TIFF", "MPO"])
+def test_later_frames_follow_as_ever(tmp_path, name):
+    frames = [picture(20, 30, seed) for seed in range(3)]
+    frames[0].save(tmp_path / "film", name, save_all=True, append_images=frames[1:])
+    time.sleep(0.05)
+
+    class Frames(Inspects):
+        def __getitem__(self, index):
+            with Image.open(tmp_path / "film") as film:
+                return [film.seek(frame) or np.array(film.convert("RGB")) for frame in (0, 1, 2, 0)]
+
+    assert_matches_unwrapped(lambda: DataLoader(Frames([0], None)), epochs=3, cache=Cache("disk", directory=tmp_path))
+
+
+@pytest.mark.parametrize("through", ["buffer", "file"])
+def test_a_webp_keeps_the_picture_that_it_was_opened_with(tmp_path, through):
+    """Pillow reads all of it at once, so the buffer may be used again or the file closed."""
+
+    class Reuses(Inspects):
+        def __getitem__(self, index):
+            images = []
+            with io.BytesIO() if through == "buffer" else open(tmp_path / "one.webp", "w+b") as file:
+                for seed in range(2):
+                    file.seek(0)
+                    picture(20, 30, seed).save(file, "WEBP")
+                    file.flush()
+                    images.append(Image.open(file if through == "buffer" else file.name))
+            return [np.array(image) for image in images]
+
+    assert_matches_unwrapped(lambda: DataLoader(Reuses([0], None)), epochs=2, cache="host")
+
+
+def test_what_a_script_changes_before_loading_is_honoured(tmp_path):
+    picture(64, 80).save(tmp_path / "a.tiff", exif=exif(3))
+    picture(64, 80).save(tmp_path / "a.jpg")
+    time.sleep(0.05)
+
+    class Changes(Inspects):
+        def __getitem__(self, index):
+            with Image.open(tmp_path / "a.tiff") as tiff, Image.open(tmp_path / "a.jpg") as jpeg:
+                if index:
+                    tiff.getexif()[0x0112] = 1
+                    jpeg.draft("L", (20, 16))
+                return np.array(tiff), np.array(jpeg)
+
+    assert_matches_unwrapped(lambda: DataLoader(Changes([0, 1], None)), epochs=2, cache="host")
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "method"),
+    [("WEBP", WebPImagePlugin.WebPImageFile, "_get_next"), ("TIFF", TiffImagePlugin.TiffImageFile, "load_end")],
+)
+def test_a_patched_plugin_is_not_skipped(tmp_path, monkeypatch, name, owner, method):
+    loader = DataLoader(Inspects(write(tmp_path, name), OPENERS["path"]), collate_fn=list)
+    calls, theirs = [], getattr(owner, method)
+    with CudaPrefetcher(loader, "cpu", cache="host") as cached:
+        list(cached)
+        monkeypatch.setattr(owner, method, lambda self: calls.append(self.size) or theirs(self))
+        list(cached)
+        assert cached._engine.meter.last.decoders == {"pillow"}
+    assert len(calls) == len(loader)
+
+
+def test_the_decoder_and_max_side_are_part_of_an_entrys_identity(tmp_path, monkeypatch):
+    dataset = Inspects(write(tmp_path, "PNG")[:3], OPENERS["path"])
+
+    def run(max_side=None):
+        cache = Cache("disk", max_side=max_side, directory=tmp_path)
+        with CudaPrefetcher(DataLoader(dataset, collate_fn=list), "cpu", cache=cache) as cached:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                sizes = {batch[0][1].shape[:2] for batch in cached}
+            return sizes, cached.plan().decoder
+
+    assert [run(), run(26), run(), run(26)] == [
+        *(({(37, 52)}, "pillow"), ({(18, 26)}, "pillow")),
+        *(({(37, 52)}, "cache"), ({(18, 26)}, "cache")),
+    ]
+    monkeypatch.setattr(encoded, "_codecs", lambda: ["another Pillow"])
+    monkeypatch.setattr(encoded, "_plugins", [None, b""])
+    assert run()[1] == "pillow"
+
+
+@pytest.mark.parametrize("name", ["PNG", "WEBP", "TIFF"])
+def test_opencv_has_entries_of_its_own_for_each_flag(tmp_path, name):
+    cv2 = pytest.importorskip("cv2")
+    paths = write(tmp_path, name)[:4]
+
+    class Reads(Inspects):
+        def __getitem__(self, index):
+            flags = cv2.IMREAD_COLOR, cv2.IMREAD_GRAYSCALE, cv2.IMREAD_UNCHANGED
+            return np.array(Image.open(paths[index])), *(cv2.imread(str(paths[index]), flag) for flag in flags)
+
+    for _ in range(2):
+        plan = assert_matches_unwrapped(lambda: DataLoader(Reads(paths, None)), cache=Cache("disk", directory=tmp_path))
+    assert plan.decoder == "cache"

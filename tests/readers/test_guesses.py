@@ -1,0 +1,154 @@
+"""Which files a sample will open, and the threads that fetch them. test_files_ahead.py has the two together."""
+
+import os
+import random
+import time
+
+import file_datasets
+import pytest
+import torch
+from file_datasets import KNOWN
+from torch.utils.data import DataLoader, Dataset
+
+from prefetch import CudaPrefetcher, _core, _opens
+from prefetch.readers.ahead.files import FilesAhead
+from prefetch.readers.ahead.guesses import Guesses
+from prefetch.readers.ahead.seen import SeenFiles
+
+COUNT = 150
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return file_datasets.write(tmp_path_factory.mktemp("files"), COUNT)
+
+
+@pytest.fixture
+def seen():
+    files = SeenFiles()
+    yield files
+    files.close()
+
+
+def epoch(dataset, guesses, order):
+    """How many samples had a file that was not guessed."""
+    missed = 0
+    for index in order:
+        guessed, paths = guesses.of(index), []
+        with _opens.watched(paths):
+            dataset[index]
+        missed += not set(paths) <= set(guessed)
+        guesses.correct(index, paths)
+    return missed
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("shuffle", [False, True], ids=["in order", "shuffled"])
+@pytest.mark.parametrize("kind", KNOWN)
+def test_a_few_samples_tell_the_files_of_the_rest(root, kind, shuffle, monkeypatch):
+    """Storage is taken to be slow throughout, so no clock has a say."""
+    monkeypatch.setattr(FilesAhead, "_judge", lambda *_: None)
+    monkeypatch.setattr(FilesAhead, "_timed", lambda self, *_: (self._turn_on(1), self.plan(), self.watch(0))[-1])
+    dataset, files = KNOWN[kind](root), 2 if "mask" in kind else 1
+    torch.manual_seed(0)
+    with CudaPrefetcher(DataLoader(dataset, 25, shuffle), "cpu") as loader:
+        list(loader)
+        report = loader.report()
+    assert report.right_guesses >= files * (len(dataset) - (3 if kind in ("ImageFolder", "list") else 9))
+    assert report.guesses <= 1.25 * report.right_guesses
+    assert getattr(dataset, "calls", len(dataset)) == len(dataset)
+
+
+def test_one_epoch_tells_the_files_that_no_template_gives(root, seen):
+    dataset, order = file_datasets.hashed(root), random.Random(0).sample(range(COUNT), COUNT)
+    assert epoch(dataset, Guesses(dataset, seen), order) == COUNT
+    assert epoch(dataset, Guesses(dataset, seen), order[::-1]) == 0
+    dataset.ids.reverse()
+    assert epoch(dataset, Guesses(dataset, seen), order) == COUNT
+    assert epoch(dataset, Guesses(dataset, seen), order) == 0
+
+
+def test_nothing_is_stored_for_the_samples_that_a_template_gives(root, seen):
+    dataset = KNOWN["mask"](root)
+    epoch(dataset, Guesses(dataset, seen), range(COUNT))
+    assert sum(bool(seen.get(index)) for index in range(COUNT)) <= 4
+
+
+def test_guesses_that_miss_are_not_trusted_and_those_that_partly_hit_are(root, seen):
+    random.seed(0)
+    for make, is_trusted in ((file_datasets.drawn, False), (file_datasets.triplets, True)):
+        guesses = Guesses(dataset := make(root), seen)
+        for _ in range(3):
+            epoch(dataset, guesses, range(COUNT))
+        assert guesses.are_trusted == is_trusted
+    assert sum(guesses.of(index) == (str(root / "flat" / dataset.names[index]),) for index in range(COUNT)) > 130
+
+
+def test_guessing_runs_none_of_the_users_code(root, seen):
+    calls = []
+
+    def spying(base):
+        def spy(name):
+            return lambda *args: calls.append(name) or getattr(base, name)(*args)
+
+        names = ("__getitem__", "__len__", "__iter__", "__getattribute__", "__str__", "__eq__", "__bool__", "keys")
+        return type("Spy", (base,), {name: spy(name) for name in names if hasattr(base, name)})
+
+    class Spied(spying(Dataset)):
+        lazy = property(lambda self: calls.append("property"))
+
+    dataset, names = Spied(), sorted(os.listdir(root / "flat"))
+    vars(dataset).update(
+        other=spying(object)(), table=spying(dict)(a=spying(tuple)((1, 2))), names=spying(list)(names), inner=Spied()
+    )
+    guesses, calls[:] = Guesses(dataset, seen), []
+    for index in (3, 70, 9):
+        guesses.correct(index, [f"{root}/flat/{names[index]}", f"/nowhere/{index * index}"])
+    assert guesses.of(100) == (f"{root}/flat/{names[100]}",)
+    assert calls == []
+
+
+def test_a_batch_sampler_may_yield_generators(root):
+    class Slow(file_datasets.Wrapper):
+        def __getitem__(self, index):
+            time.sleep(0.002)
+            return super().__getitem__(index), index
+
+    batches = [iter(range(start, start + 10)) for start in range(0, 40, 10)]
+    with CudaPrefetcher(DataLoader(Slow(KNOWN["list"](root)), batch_sampler=batches), "cpu") as loader:
+        assert torch.cat([indices for _, indices in loader]).tolist() == list(range(40))
+
+
+def settled(fetcher, files):
+    deadline = time.monotonic() + 60
+    while fetcher.counts()[0] < files and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return fetcher.counts()[:2]
+
+
+def test_only_regular_files_are_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "file").write_bytes(bytes(100))
+    pipe = os.open(tmp_path / "pipe", os.O_RDWR | os.O_NONBLOCK)
+    os.write(pipe, b"for the dataset")
+    fetcher = _core.Fetcher(4, 10**6, 10**6)
+    paths = [tmp_path / "pipe", tmp_path, tmp_path / "missing", "/dev/zero", tmp_path / "file"]
+    fetcher.ask(1, [(os.fsencode(path), True) for path in paths])
+    assert settled(fetcher, 5) == (5, 100)
+    assert os.read(pipe, 100) == b"for the dataset"
+    os.close(pipe)
+
+
+def test_the_bytes_ahead_are_bounded(tmp_path):
+    for name, size in (("photo", 300_000), ("video", 10**10)):
+        with open(tmp_path / name, "wb") as file:
+            file.truncate(size)
+    fetcher = _core.Fetcher(1, 10**6, 10**6)
+    for sample in range(1, 9):
+        fetcher.ask(sample, [(os.fsencode(tmp_path / "photo"), True)])
+    assert settled(fetcher, 4) == (4, 900_000)
+    fetcher.reach(2)
+    assert settled(fetcher, 6) == (6, 1_500_000)
+    fetcher.reach(8)
+    fetcher.ask(9, [(os.fsencode(tmp_path / "video"), True), (os.fsencode(tmp_path / "photo"), False)])
+    assert settled(fetcher, 8) == (8, 1_500_000 + (128 << 10))

@@ -1,0 +1,56 @@
+"""Loads from a folder that slow_storage.c delays, and prints what happened in each case, as JSON."""
+
+import json
+import multiprocessing
+import sys
+import time
+from pathlib import Path
+
+import file_datasets
+import slow_storage
+from file_datasets import KNOWN
+from helpers import assert_same, epochs_of, generator_states, launched
+from torch.utils.data import DataLoader
+
+from prefetch import Cache, CudaPrefetcher
+
+root, scratch = map(Path, sys.argv[1:])
+multiprocessing.set_start_method("fork")
+
+
+def case(make, epochs=1, delay=0.01, forgets=False, workers=1, **options):
+    """The counts of each epoch, all of which start with a cold page cache."""
+    slow_storage.start_cold(0)
+    loader, counts = DataLoader(make(root), 40, shuffle=True, num_workers=workers), []
+    want = [(epochs_of(loader, seed=epoch), generator_states()) for epoch in range(epochs)]
+    with CudaPrefetcher(loader, "cpu", **options) as wrapped:
+        for epoch in range(epochs):
+            slow_storage.start_cold(delay, forgets=forgets)
+            assert_same((epochs_of(wrapped, seed=epoch), generator_states()), want[epoch])
+            report = wrapped.report()
+            counts.append({**slow_storage.counts(), **report.as_dict(), "text": str(report)})
+    return counts
+
+
+class Sleeps(file_datasets.Wrapper):
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return super().__getitem__(index)
+
+
+found = {kind: case(KNOWN[kind]) for kind in ("ImageFolder", "DataFrame", "mask", "cv2.imread")}
+found["no workers"] = case(KNOWN["list"], workers=0)
+found["hashed"] = case(file_datasets.hashed, 2, workers=2)
+found["drawn"] = case(file_datasets.drawn, 2, 0.002)
+found["forgets"] = case(KNOWN["list"], 1, 0.005, forgets=True)
+found["quick"] = case(lambda root: Sleeps(KNOWN["list"](root)), delay=0)
+found["off"] = case(KNOWN["list"], delay=0.001, read_files_ahead=False)
+for kind in ("ImageFolder", "mask", "cv2.imread"):
+    found[f"filling {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
+    found[f"cached {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
+with launched():
+    loader = DataLoader(KNOWN["ImageFolder"](root), 40, num_workers=1)
+    slow_storage.start_cold(0.01)
+    list(loader)
+    found["launched"] = [slow_storage.counts()]
+print(json.dumps(found))
