@@ -99,22 +99,43 @@ def ahead(arguments: argparse.Namespace) -> None:
         "ImageFolder, stock": (Subset(folder, range(2 * BATCH)), {"wrap": iter}),
     }
     _rate(folder, 0, cache=cache)
+    files = [*root.glob("*/*"), *mount.parent.glob("images-*/*")]
     os.sync()
     print(f"| First epoch | Local | At {1e3 * DELAY:g} ms a file | Kept |\n|---|---|---|---|")
     for name, (dataset, options) in cases.items():
-        local, slow = zip(*[[_rate(dataset, delay, **options) for delay in (0, DELAY)] for _ in range(ROUNDS)])
+        rates = []
+        for delay in (0, DELAY) * ROUNDS:
+            slow_storage.start_cold(0)
+            _read_all(files)
+            rates.append(_rate(dataset, delay, **options))
+        local, slow = rates[::2], rates[1::2]
         kept = _spread((one / other for one, other in zip(slow, local)), ".0%")
         print(f"| {name} | {statistics.median(local):,.0f} | {statistics.median(slow):,.0f} | {kept} |", flush=True)
 
 
-def _turns(loaders: dict[str, peers.Batches], turns: int) -> dict[str, list[float]]:
-    """CPU seconds an image. Each turn is two batches, and starts and ends with the read-ahead full."""
+def _read_all(files: Iterable[Path]) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        for path in files:
+            with open(path, "rb") as file:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
+                    pass
+
+
+def _turns(loaders: dict[str, peers.Batches], turns: int, files: Iterable[Path] = ()) -> dict[str, list[float]]:
+    """CPU seconds an image. Each turn is two batches, and starts and ends with the read-ahead full.
+
+    A virtual machine may drop idle files from the page cache and hand free memory back to its host, which makes their
+    next use many times dearer. So before each turn the `files` are read, and a gigabyte is written to and freed.
+    """
     times: dict[str, list[float]] = {name: [] for name in loaders}
     with contextlib.ExitStack() as stack:
         for loader in loaders.values():
-            next(stack.enter_context(contextlib.closing(loader)))
+            stack.enter_context(contextlib.closing(loader))
+            next(loader), next(loader), next(loader)
         for _ in range(turns):
             for name, loader in loaders.items():
+                _read_all(files)
+                torch.ones(1 << (10 if TINY else 28))
                 before = settled_cpu_seconds(own=True)
                 next(loader), next(loader)
                 times[name].append((settled_cpu_seconds(own=True) - before) / (2 * BATCH))
@@ -152,13 +173,17 @@ def disk(arguments: argparse.Namespace) -> None:
             filler.join()
             os.sync()
             folder, times = ImageFolder(root, standard()), dict[str, list[float]]()
+            files = [*root.glob("*/*"), *Path(scratch).glob("warm/*/*")]
+            if peers.is_installed("FFCV"):
+                next(peers.ffcv(arguments.data, 1, "raw"))
+                files.append(peers.ffcv_file("raw"))
             for _ in range(ROUNDS):
                 loaders = {"warm": peers.ours(folder, 1, cache=warm), "stock": peers.stock(folder, 1)}
                 loaders["warm, own dataset"] = peers.ours(Table(root), 1, cache=warm)
                 loaders |= {"no cache": peers.ours(folder, 1), "filling": peers.ours(folder, 1, cache=new)}
                 if peers.is_installed("FFCV"):
                     loaders["FFCV, raw pixels"] = peers.ffcv(arguments.data, 1, "raw")
-                for name, seconds in _turns(loaders, 4).items():
+                for name, seconds in _turns(loaders, 3, files).items():
                     times.setdefault(name, []).extend(seconds)
                 shutil.rmtree(Path(scratch, "new"))
             _print(suffix, times, "warm")

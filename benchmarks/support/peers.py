@@ -127,6 +127,10 @@ def dali(root: Path, workers: int, channels_last: bool = False) -> Batches:
         yield images.permute(0, 3, 1, 2) if channels_last else images, labels.flatten()
 
 
+def ffcv_file(stored_as: str) -> Path:
+    return Path(_scratch.name, f"photos.{stored_as}.beton")
+
+
 def ffcv(root: Path, workers: int, stored_as: str = "jpg") -> Batches:
     """From a file of its own, into which it has encoded the photos again, or written their raw pixels."""
     from ffcv import transforms as steps
@@ -134,7 +138,7 @@ def ffcv(root: Path, workers: int, stored_as: str = "jpg") -> Batches:
     from ffcv.loader import Loader, OrderOption
     from ffcv.writer import DatasetWriter
 
-    file = Path(_scratch.name, f"photos.{stored_as}.beton")
+    file = ffcv_file(stored_as)
     if not file.exists():
         fields = {"image": RGBImageField(stored_as), "label": IntField()}
         DatasetWriter(str(file), fields, num_workers=CORES).from_indexed_dataset(photos(root, None, EPOCH))

@@ -87,7 +87,7 @@ class Files:
         source = None
         for opener in dict.fromkeys(self._openers.values()) if self.is_lazy else ():
             source = source or opener(data, True, self._decoding)
-        if source and source.has_plain_header and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf):
+        if source and _is_surely_accepted(source):
             return source
         return self._by_pillow(_Named(data, path), source)
 
@@ -162,9 +162,16 @@ class Files:
             return None
         return source.as_array(blue_first=blue_first)
 
-    def _for_the_cache(self, data: bytes) -> np.ndarray | None:
+    def _for_the_cache(self, data: bytes, is_accepted: bool) -> np.ndarray | None:
         source = Jpeg.of(data, True, self._decoding)
-        return source.as_array() if source is not None and _FILLING.allows("", _decoding_fault) else None
+        if source is None or not (is_accepted or _is_surely_accepted(source)):
+            return None
+        return source.as_array() if _FILLING.allows("", _decoding_fault) else None
+
+
+def _is_surely_accepted(source: ImageSource) -> bool:
+    """Whether Pillow would open its file with no error, no warning and no EXIF."""
+    return source.has_plain_header and source.height * source.width <= (Image.MAX_IMAGE_PIXELS or math.inf)
 
 
 def _decoding_fault() -> str:

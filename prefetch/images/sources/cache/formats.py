@@ -20,7 +20,8 @@ from ..._private import LOADING_LEAVES, end_loading, end_loading_with, loading_o
 from ..opened import is_jpeg
 from .headers import Noting, Spans
 
-Quickly = Callable[[bytes], np.ndarray | None]  # Our own decoder. It gives all of a JPEG in RGB, or None.
+# Our own decoder, which gives all of a JPEG in RGB, or None. The flag says whether Pillow has accepted the header.
+Quickly = Callable[[bytes, bool], np.ndarray | None]
 
 _PLAIN = (type(None), bool, int, float, str)  # What JSON gives back as it was.
 
@@ -79,7 +80,7 @@ def _opened(file: io.BytesIO, way: bytes) -> ImageFile.ImageFile:
 
 def as_jpeg(image: Image.Image, data: bytes, quickly: Quickly) -> np.ndarray | None:
     """The opened image in RGB, if our own decoder takes it."""
-    pixels = quickly(data) if is_jpeg(image) else None
+    pixels = quickly(data, True) if is_jpeg(image) else None
     return pixels if pixels is not None and pixels.shape[:2] == (image.height, image.width) else None
 
 

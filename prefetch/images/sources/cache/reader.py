@@ -51,7 +51,7 @@ class CacheReader:
         self.index = index
         self.max_side = max_side
         self.has_only_photos = False  # Otherwise max_side has to tell photos from masks.
-        self.quickly: formats.Quickly = lambda _: None
+        self.quickly: formats.Quickly = lambda *_: None
         self.keeper = Keeper(index, max_side)
         self._recipes: set[bytes] = set()  # Those in use for which a hit opens no file.
 
@@ -139,7 +139,7 @@ class CacheReader:
 
     def of_jpeg(self, data: bytes, channels: int) -> Decoded | None:
         def decode(data: bytes) -> Contents:
-            pixels = self.quickly(data) if channels == 3 else None
+            pixels = self.quickly(data, False) if channels == 3 else None
             if pixels is None:
                 pixels = formats.pixels_of(JpegImageFile(io.BytesIO(data)).convert("RGB" if channels == 3 else "L"))
             return Contents(shrunk_array(pixels, self.max_side, is_photo=True))
@@ -187,6 +187,8 @@ class CacheReader:
         return self.keeper.batch(self._as_rgb, paths, self._decode_rgb)
 
     def _decode_rgb(self, data: bytes) -> Contents:
+        if (pixels := self.quickly(data, False)) is not None:
+            return Contents(shrunk_array(pixels, self.max_side, is_photo=True))
         file = Image.open(io.BytesIO(data))
         if (pixels := formats.as_jpeg(file, data, self.quickly)) is not None:
             return Contents(shrunk_array(pixels, self.max_side, is_photo=True), _orientation(file))
