@@ -104,7 +104,7 @@ def causes(facts: Evidence) -> list[Advice]:
             1.1,
         )
     if storage > 0.5 and facts.busy:
-        way = ', or keep it in memory with cache="host"' if facts.can_cache and not facts.has_cache else ""
+        way = ', or keep it with cache="host" or "disk"' if facts.can_cache and not facts.has_cache else ""
         text = f"Loading waits for storage {storage:.0%} of its time. Use more workers or a local disk{way}."
         add(2, "slow-storage", text, without(storage))
 
