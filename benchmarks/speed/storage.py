@@ -130,8 +130,9 @@ def _turns(loaders: dict[str, peers.Batches], turns: int, files: Iterable[Path] 
     times: dict[str, list[float]] = {name: [] for name in loaders}
     with contextlib.ExitStack() as stack:
         for loader in loaders.values():
-            stack.enter_context(contextlib.closing(loader))
-            next(loader), next(loader), next(loader)
+            next(stack.enter_context(contextlib.closing(loader)))
+        for loader in loaders.values():  # Only now, since each fork makes the memory of earlier batches dear again.
+            next(loader), next(loader)
         for _ in range(turns):
             for name, loader in loaders.items():
                 _read_all(files)
