@@ -16,6 +16,11 @@ def test_the_ring_under_stress(tmp_path, flags):
     assert build_and_run(tmp_path, "ring_stress", flags)[0] > 30_000
 
 
+@pytest.mark.parametrize("flags", [["-fsanitize=thread"], ADDRESS], ids=["thread", "address"])
+def test_the_threads_that_fetch_files_under_stress(tmp_path, flags):
+    assert build_and_run(tmp_path, "fetcher_stress", flags)[0] > 0
+
+
 @pytest.mark.timeout(3600)
 @pytest.mark.skipif(not has_window_decoder(), reason="built without libjpeg-turbo")
 def test_the_decoder_survives_mutated_files(tmp_path):

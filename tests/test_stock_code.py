@@ -37,6 +37,10 @@ def cifar():
     return dataset
 
 
+def _opened(path):
+    return Image.open(path).convert("RGB")
+
+
 _COLOURS = (v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.RandomSolarize(99))
 # Between them these take every shortcut.
 SETUPS = {
@@ -44,6 +48,7 @@ SETUPS = {
     "version 2": (lambda folder: datasets.ImageFolder(folder, usual(v2)), {}),
     "colours": (lambda folder: datasets.ImageFolder(folder, usual(v1, *_COLOURS)), {}),
     "cached": (lambda folder: datasets.ImageFolder(folder, usual()), {"cache": "host"}),
+    "opened and cached": (lambda folder: datasets.ImageFolder(folder, usual(), loader=_opened), {"cache": "host"}),
     "arrays": (lambda folder: cifar(), {"cache": "host"}),
 }
 

@@ -131,6 +131,8 @@ def program(seed):
         "seed": draws.choice([None, None, seed]),
         "depth": draws.randint(1, 3),
     }
+    if options["cache"] == "host" and seed % 3:
+        options["cache"] = "disk"
     look = draws.choice(["photo", "photo", *_LOOKS])
     workers = draws.choice([0, 0, 1, 2])
     meddling = draws.choice(list(MEDDLING)) if draws.random() < 0.25 else ""
@@ -200,6 +202,8 @@ def _meddled(made, loader):
 
 def _wrapped(made, root, images, options):
     loader = _loader(made, root, images)
+    if options["cache"] == "disk":
+        options = {**options, "cache": Cache("disk", directory=root.parent)}
     with _meddled(made, loader), CudaPrefetcher(loader, made.device, **options) as prefetcher:
         got = _two_epochs(prefetcher)
         return got, not isinstance(got, Exception) and bool(prefetcher.plan().offloaded)

@@ -17,6 +17,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,7 +109,6 @@ def test_the_default_folder_is_the_users_and_private(photos, tmp_path, monkeypat
         list(cached)
         table, pixels = files_in(tmp_path / ".cache" / "cuda-prefetch")
         assert f"12 images, 6.69 MB, in {table.parent}" in str(cached.plan())
-        assert cached._engine.parts.cache.index.limit <= 0.51 * shutil.disk_usage(tmp_path).total
     assert [stat.S_IMODE(path.stat().st_mode) for path in (table.parent, table, pixels)] == [0o700, 0o600, 0o600]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
     with launched(cache="disk") as summary:
@@ -149,6 +149,15 @@ def test_when_full_it_keeps_what_it_has(photos, tmp_path):
     assert files_in(tmp_path)[1].read_bytes() == before
     run(photos, tmp_path)
     assert run(photos, tmp_path, max_bytes=1) == ("cache", [])
+
+
+def test_by_default_it_takes_half_of_the_free_disk_and_says_when_that_is_full(photos, tmp_path, monkeypatch):
+    for kind in DATASETS:
+        taken = sum(path.stat().st_size for path in tmp_path.glob("*/pixels"))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=PIXELS - taken: mock.Mock(free=free))
+        (warning,) = run(photos, tmp_path, kind, 2, 2)[1]
+        assert "half of the free disk" in warning
+        assert 0.4 * PIXELS < files_in(tmp_path)[1].stat().st_size < 0.51 * PIXELS
 
 
 @both
@@ -302,7 +311,7 @@ def test_a_limit_on_the_size_of_files_gives_one_warning(photos, tmp_path):
 def test_a_folder_that_cannot_be_made_gives_one_warning(photos, tmp_path):
     (tmp_path / "file").touch()
     (warning,) = run(photos, tmp_path / "file", epochs=2, workers=2)[1]
-    assert "Not a directory" in warning and "another directory=" in warning
+    assert "Not a directory" in warning and "directory=..." in warning
 
 
 def test_another_users_folder_is_not_read(photos, tmp_path, monkeypatch):

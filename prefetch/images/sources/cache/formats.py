@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageFile
 
+from ...._stock_code import StockCode
 from ..._private import LOADING_LEAVES, end_loading, end_loading_with, loading_of
 from ..opened import is_jpeg
 from .headers import Noting, Spans
@@ -23,6 +24,7 @@ from .headers import Noting, Spans
 # Our own decoder, which gives all of a JPEG in RGB, or None. The flag says whether Pillow has accepted the header.
 Quickly = Callable[[bytes, bool], np.ndarray | None]
 
+_OPEN = StockCode((Image, "open"))
 _PLAIN = (type(None), bool, int, float, str)  # What JSON gives back as it was.
 
 
@@ -71,8 +73,9 @@ def load_with(image: Image.Image, pixels: np.ndarray, size: tuple[int, int]) -> 
     end_loading_with(image, Image.frombytes(image.mode, size, pixels.tobytes()))
 
 
-def _opened(file: io.BytesIO, way: bytes) -> ImageFile.ImageFile:
-    image = Image.open(file)
+def _opened(file: io.BytesIO, kind: type, way: bytes) -> ImageFile.ImageFile:
+    """Image.open reads more of the header than the class alone does, but one of the script's is not ours to call."""
+    image = kind(file) if _OPEN.replaced() else Image.open(file)
     if not stands_alone(image) or loading_of(image) != way:
         raise NotKept("the script has changed how this file is decoded")
     return image
@@ -84,12 +87,12 @@ def as_jpeg(image: Image.Image, data: bytes, quickly: Quickly) -> np.ndarray | N
     return pixels if pixels is not None and pixels.shape[:2] == (image.height, image.width) else None
 
 
-def decoded(data: bytes, way: bytes, quickly: Quickly) -> tuple[Image.Image | np.ndarray, Notes]:
-    """`way` is the loading_of() the script's image."""
-    ours = _opened(file := Noting(data), way)
+def decoded(data: bytes, kind: type, way: bytes, quickly: Quickly) -> tuple[Image.Image | np.ndarray, Notes]:
+    """`kind` is the class of the script's image, and `way` its loading_of()."""
+    ours = _opened(file := Noting(data), kind, way)
     if ours.mode == "RGB" and (pixels := as_jpeg(ours, data, quickly)) is not None:
         return pixels, Notes({}, file.spans())
-    real = _opened(io.BytesIO(data), way)
+    real = _opened(io.BytesIO(data), kind, way)
     real.load()
     if (real.mode, real.size) != (ours.mode, ours.size):
         raise NotKept("loading changes its mode or its size")

@@ -48,7 +48,7 @@ _LOCK_SECONDS = 2.0  # Its holder may be another run, which somebody has suspend
 
 _DAMAGED = "was damaged, so some images are decoded again. It mends itself"
 
-_WAY_OUT = 'Make room there, or give Cache("disk") another directory='
+_WAY_OUT = 'Mend that, or choose another folder with Cache("disk", directory=...)'
 
 _core = core()
 _in_this_process = [threading.Lock()]  # The kernel's lock does not keep a process's own threads apart.
@@ -62,6 +62,7 @@ class CacheIndex:
         self.folder = folder  # If it is on disk.
         self.is_open = True
         self.own_limit = 0  # Runs that share a cache on disk have a limit each. The one in the table is then 0.
+        self.warns_if_full = False  # It may be full of what some earlier run used.
         self._warning = ""  # About the first thing that went wrong in this process.
         self._backing = backing
         self._start = _COUNTS_BYTES + _BUCKET.size * backing.buckets
@@ -105,7 +106,10 @@ class CacheIndex:
             return False
         counts = self._counts()
         size = counts.used // max(counts.images, 1) if size is None else size
-        return self._used(counts) + size <= self.own_limit + counts.limit
+        has_room = self._used(counts) + size <= self.own_limit + counts.limit
+        if not has_room and self.warns_if_full:
+            self._warn("has taken its half of the free disk, and gains no images. Clear it, or give it a max_bytes")
+        return has_room
 
     def refuse_writes(self, error: OSError) -> None:
         self._refusal = error

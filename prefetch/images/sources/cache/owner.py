@@ -63,4 +63,5 @@ def _on_disk(cache: Cache) -> CacheIndex:
     index.check()
     room = disk.free_bytes + index.used
     index.own_limit = min(cache.max_bytes or room // 2, room - room // 10)  # Checkpoints need some too.
+    index.warns_if_full = cache.max_bytes is None
     return index

@@ -98,10 +98,10 @@ class CacheReader:
                 file, way = as_opened or _file_of(image, contents), loading_of(image)
         except Exception:
             return None
-        is_photo = image.format in _LOSSY
+        kind, is_photo = type(image), image.format in _LOSSY
 
         def decode(data: bytes) -> Contents:
-            found, notes = formats.decoded(data, way, self.quickly)
+            found, notes = formats.decoded(data, kind, way, self.quickly)
             if isinstance(found, np.ndarray):
                 pixels = shrunk_array(found, self.max_side, is_photo=True)
             else:
