@@ -4,24 +4,27 @@
 // numbered in the order in which they will be needed. What has been read for samples that are yet
 // to come stays within a budget. A thread ends once it has had no work for a while, and nobody ever
 // waits for one, since it may be stuck on a dead mount.
+//
+// They have small stacks and allocate nothing while they work. Each would otherwise take 70 MB of
+// addresses, which counts under `ulimit -v`.
 #pragma once
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <string>
-#include <system_error>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -40,15 +43,15 @@ class Fetcher {
 
   // Of a file that is larger than `largest`, the dataset may want only a part, so just its start is read.
   Fetcher(int threads, uint64_t budget, uint64_t largest)
-      : shared_(std::make_shared<Shared>(threads, budget, std::min(largest, budget))) {}
+      : shared_(new Shared(threads, budget, std::min(largest, budget))) {}
 
   Fetcher(const Fetcher&) = delete;
   Fetcher& operator=(const Fetcher&) = delete;
 
+  // A forked child has none of the threads, and may have the mutex locked, so there nothing is touched.
   ~Fetcher() {
     reach(UINT64_MAX);
-    // A forked child has none of the threads, and would wait for ever to destroy what they slept on.
-    if (getpid() != owner_) new std::shared_ptr<Shared>(shared_);
+    if (getpid() == owner_) shared_->let_go();
   }
 
   // These take the place of any files of that sample that are still waiting.
@@ -57,7 +60,7 @@ class Fetcher {
     Lock lock(shared_->mutex);
     shared_->waiting.erase(sample);
     for (File& file : files) {
-      shared_->waiting.emplace(sample, std::move(file));
+      shared_->waiting.emplace(sample, Job{std::move(file)});
       if (shared_->threads < shared_->most_threads) start_thread();
       shared_->has_work.notify_one();
     }
@@ -70,9 +73,9 @@ class Fetcher {
     Lock lock(shared.mutex);
     shared.reached = sample;
     shared.waiting.erase(shared.waiting.begin(), shared.waiting.upper_bound(sample));
-    while (!shared.ahead.empty() && shared.ahead.begin()->first <= sample) {
-      shared.ahead_bytes -= shared.ahead.begin()->second;
-      shared.ahead.erase(shared.ahead.begin());
+    for (auto job = shared.taken.begin(); job != shared.taken.end() && job->first <= sample;) {
+      shared.ahead_bytes -= std::exchange(job->second.bytes, 0);
+      job = job->second.is_done ? shared.taken.erase(job) : std::next(job);
     }
     shared.has_room.notify_all();
   }
@@ -86,61 +89,85 @@ class Fetcher {
  private:
   using Lock = std::unique_lock<std::mutex>;
   using Clock = std::chrono::steady_clock;
-  static constexpr size_t kBlock = 128 << 10;
+  static constexpr size_t kBlock = 128 << 10, kStack = 2 << 20;
   static constexpr std::chrono::seconds kIdle{2};
+
+  struct Job {
+    File file;
+    uint64_t bytes = 0;  // Its part of the budget.
+    bool is_done = false;
+  };
 
   struct Shared {
     Shared(int most_threads, uint64_t budget, uint64_t largest)
         : most_threads(most_threads), budget(budget), largest(largest) {}
+    void let_go() {
+      if (--holders == 0) delete this;
+    }
     const int most_threads;
     const uint64_t budget, largest;
+    std::atomic<int> holders{1};
     std::mutex mutex;
     std::condition_variable has_work, has_room;
-    std::multimap<uint64_t, File> waiting;
-    std::map<uint64_t, uint64_t> ahead;  // Bytes, by sample.
+    std::multimap<uint64_t, Job> waiting, taken;  // By sample.
+    std::array<size_t, 4096> recent{};            // Hashes of paths. A shard that many samples open is read once.
     uint64_t ahead_bytes = 0, reached = 0;
     int threads = 0;
     Counts counts;
   };
 
-  // Signals are for the threads that were there before.
+  // Signals are for the threads that were there before. If a limit refuses the thread, fewer will do.
   void start_thread() {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    try {
-      std::thread([shared = shared_] { work(*shared); }).detach();
+    pthread_attr_t settings;
+    pthread_attr_init(&settings);
+    pthread_attr_setstacksize(&settings, kStack);
+    pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
+    pthread_t thread;
+    if (pthread_create(&thread, &settings, work, shared_) == 0) {  // It starts by waiting for our lock.
       ++shared_->threads;
-    } catch (const std::system_error&) {  // The limit on processes. Fewer threads will do.
+      ++shared_->holders;
     }
+    pthread_attr_destroy(&settings);
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
 
-  static void work(Shared& shared) {
+  static void* work(void* argument) {
+    Shared& shared = *static_cast<Shared*>(argument);
     pthread_setname_np(pthread_self(), "prefetch-files");
     Lock lock(shared.mutex);
     while (shared.has_work.wait_for(lock, kIdle, [&] { return !shared.waiting.empty(); })) {
-      auto job = shared.waiting.extract(shared.waiting.begin());
-      fetch(shared, lock, job.key(), job.mapped());
+      auto job = shared.taken.insert(shared.waiting.extract(shared.waiting.begin()));
+      fetch(shared, lock, job->first, job->second);
+      job->second.is_done = true;
     }
     --shared.threads;
+    lock.unlock();
+    shared.let_go();
+    return nullptr;
   }
 
-  static void fetch(Shared& shared, Lock& lock, uint64_t sample, const File& file) {
+  static void fetch(Shared& shared, Lock& lock, uint64_t sample, Job& job) {
     // Merely opening a pipe or a device can change it.
+    const std::string& path = job.file.path;
     struct stat status;
     bool is_regular = false;
-    unlocked(shared, lock, [&] { is_regular = stat(file.path.c_str(), &status) == 0 && S_ISREG(status.st_mode); });
+    unlocked(shared, lock, [&] { is_regular = stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode); });
     ++shared.counts.files;
-    if (!is_regular || !file.is_read) return;
+    size_t hash = std::hash<std::string>()(path), &recent = shared.recent[hash % shared.recent.size()];
+    if (!is_regular || !job.file.is_read) return;
     uint64_t size = status.st_size;
     if (size > shared.largest) size = std::min<uint64_t>(kBlock, shared.largest);
-    shared.has_room.wait(lock, [&] { return sample <= shared.reached || shared.ahead_bytes + size <= shared.budget; });
-    if (sample <= shared.reached) return;
-    shared.ahead[sample] += size;
+    auto is_needless = [&] { return sample <= shared.reached || recent == hash; };
+    shared.has_room.wait(lock, [&] { return is_needless() || shared.ahead_bytes + size <= shared.budget; });
+    if (is_needless()) return;
+    recent = hash;
+    job.bytes = size;
     shared.ahead_bytes += size;
     shared.counts.bytes += size;
-    unlocked(shared, lock, [&] { read_start(file.path, size); });
+    unlocked(shared, lock, [&] { read_start(path, size); });
   }
 
   // posix_fadvise would spare the copy, but many network and FUSE file systems ignore it.
@@ -174,7 +201,7 @@ class Fetcher {
     return usage.ru_nvcsw;
   }
 
-  std::shared_ptr<Shared> shared_;
+  Shared* shared_;
   pid_t owner_ = getpid();
 };
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
@@ -16,16 +16,18 @@ _core = core()
 note: Callable[[Any], None] = _core.note_open if _core else lambda _: None
 
 
-@contextlib.contextmanager
-def watched(paths: list[str]) -> Iterator[None]:
-    """Adds those that this thread opens meanwhile, as absolute paths and each once."""
+def start() -> list[Any]:
+    """Gives the list to which this thread's opens are added, until stop()."""
     opened: list[Any] = []
     _core.note_opens_in(opened)
-    try:
-        yield
-    finally:
-        _core.note_opens_in(None)
+    return opened
+
+
+def stop(opened: list[Any]) -> list[str]:
+    """Gives them as absolute paths, each once."""
+    _core.note_opens_in(None)
     with contextlib.suppress(OSError):  # The working directory may be gone.
         names = (os.fsdecode(path) for path in opened if isinstance(path, (str, bytes, PurePath)))
         whole = (name if name.startswith("/") else os.path.join(os.getcwd(), name) for name in names)
-        paths += dict.fromkeys(name for name in whole if not name.endswith(_CODE) and not name.startswith(_SYSTEM))
+        return [*dict.fromkeys(name for name in whole if not name.endswith(_CODE) and not name.startswith(_SYSTEM))]
+    return []

@@ -1,16 +1,21 @@
 """Which files a sample will open, and the threads that fetch them. test_files_ahead.py has the two together."""
 
+import dataclasses
+import itertools
 import os
 import random
 import time
+from unittest import mock
 
 import file_datasets
+import numpy as np
 import pytest
 import torch
 from file_datasets import KNOWN
 from torch.utils.data import DataLoader, Dataset
 
 from prefetch import CudaPrefetcher, _core, _opens
+from prefetch.readers.ahead import templates
 from prefetch.readers.ahead.files import FilesAhead
 from prefetch.readers.ahead.guesses import Guesses
 from prefetch.readers.ahead.seen import SeenFiles
@@ -34,9 +39,9 @@ def epoch(dataset, guesses, order):
     """How many samples had a file that was not guessed."""
     missed = 0
     for index in order:
-        guessed, paths = guesses.of(index), []
-        with _opens.watched(paths):
-            dataset[index]
+        guessed, opened = guesses.of(index), _opens.start()
+        dataset[index]
+        paths = _opens.stop(opened)
         missed += not set(paths) <= set(guessed)
         guesses.correct(index, paths)
     return missed
@@ -48,13 +53,14 @@ def epoch(dataset, guesses, order):
 def test_a_few_samples_tell_the_files_of_the_rest(root, kind, shuffle, monkeypatch):
     """Storage is taken to be slow throughout, so no clock has a say."""
     monkeypatch.setattr(FilesAhead, "_judge", lambda *_: None)
-    monkeypatch.setattr(FilesAhead, "_timed", lambda self, *_: (self._turn_on(1), self.plan(), self.watch(0))[-1])
+    monkeypatch.setattr(FilesAhead, "_timed", lambda self, *_: (self._turn_on(1), self.plan()))
+    monkeypatch.setattr(templates, "time", mock.Mock(thread_time=float, monotonic=float))
     dataset, files = KNOWN[kind](root), 2 if "mask" in kind else 1
     torch.manual_seed(0)
     with CudaPrefetcher(DataLoader(dataset, 25, shuffle), "cpu") as loader:
         list(loader)
         report = loader.report()
-    assert report.right_guesses >= files * (len(dataset) - (3 if kind in ("ImageFolder", "list") else 9))
+    assert report.right_guesses >= files * (len(dataset) - (3 if kind in ("ImageFolder", "list") else 10))
     assert report.guesses <= 1.25 * report.right_guesses
     assert getattr(dataset, "calls", len(dataset)) == len(dataset)
 
@@ -97,15 +103,47 @@ def test_guessing_runs_none_of_the_users_code(root, seen):
     class Spied(spying(Dataset)):
         lazy = property(lambda self: calls.append("property"))
 
+    class Hidden:
+        __dict__ = property(lambda self: calls.append("__dict__"))
+
+    class Array(np.ndarray):
+        def __array_finalize__(self, other):
+            calls.append("array")
+
     dataset, names = Spied(), sorted(os.listdir(root / "flat"))
     vars(dataset).update(
         other=spying(object)(), table=spying(dict)(a=spying(tuple)((1, 2))), names=spying(list)(names), inner=Spied()
     )
+    vars(dataset).update(hidden=Hidden(), array=np.ones((150, 2)).view(Array))
     guesses, calls[:] = Guesses(dataset, seen), []
     for index in (3, 70, 9):
         guesses.correct(index, [f"{root}/flat/{names[index]}", f"/nowhere/{index * index}"])
     assert guesses.of(100) == (f"{root}/flat/{names[100]}",)
     assert calls == []
+
+
+def test_a_search_that_finds_nothing_is_cut_short(seen, monkeypatch):
+    """Clips from a random start, with many numbers beside them. Each look at the clock counts as 10 microseconds."""
+    looks, draws = itertools.count(), random.Random(0)
+    monkeypatch.setattr(templates, "time", mock.Mock(thread_time=lambda: next(looks) * 1e-5, monotonic=float))
+    boxes = [[[draws.randrange(300) for _ in range(4)] for _ in range(60)] for _ in range(64)]
+    guesses = Guesses(file_datasets.Own("", None, size=64, boxes=boxes), seen)
+    for index in range(64):
+        start = draws.randrange(200)
+        guesses.correct(index, [f"/videos/{index}/{frame:05}.jpg" for frame in range(start, start + 16)])
+    assert 1000 < next(looks) < 20_000
+
+
+def test_an_error_that_cannot_be_changed_passes(root):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    def paths(self, index):
+        raise Frozen
+
+    with CudaPrefetcher(DataLoader(file_datasets.Own(root, paths), 2), "cpu") as loader, pytest.raises(Frozen):
+        list(loader)
 
 
 def test_a_batch_sampler_may_yield_generators(root):
@@ -140,15 +178,23 @@ def test_only_regular_files_are_opened(tmp_path):
 
 
 def test_the_bytes_ahead_are_bounded(tmp_path):
-    for name, size in (("photo", 300_000), ("video", 10**10)):
+    for name, size in (*((str(sample), 300_000) for sample in range(10)), ("video", 10**10)):
         with open(tmp_path / name, "wb") as file:
             file.truncate(size)
     fetcher = _core.Fetcher(1, 10**6, 10**6)
     for sample in range(1, 9):
-        fetcher.ask(sample, [(os.fsencode(tmp_path / "photo"), True)])
+        fetcher.ask(sample, [(os.fsencode(tmp_path / str(sample)), True)])
     assert settled(fetcher, 4) == (4, 900_000)
     fetcher.reach(2)
     assert settled(fetcher, 6) == (6, 1_500_000)
     fetcher.reach(8)
-    fetcher.ask(9, [(os.fsencode(tmp_path / "video"), True), (os.fsencode(tmp_path / "photo"), False)])
+    fetcher.ask(9, [(os.fsencode(tmp_path / "video"), True), (os.fsencode(tmp_path / "9"), False)])
     assert settled(fetcher, 8) == (8, 1_500_000 + (128 << 10))
+
+
+def test_a_file_that_many_samples_open_is_read_once(tmp_path):
+    (tmp_path / "shard").write_bytes(bytes(1000))
+    fetcher = _core.Fetcher(4, 10**6, 10**6)
+    for sample in range(1, 50):
+        fetcher.ask(sample, [(os.fsencode(tmp_path / "shard"), True)])
+    assert settled(fetcher, 49) == (49, 1000)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import sys
 from typing import Any
 
 from PIL import Image, ImageFile, JpegImagePlugin
@@ -57,6 +58,21 @@ def loads_as_usual(image: ImageFile.ImageFile) -> bool:
     return image.fp is not None and not (image.decoderconfig or code.replaced() or code.is_changed_on(image))
 
 
+@functools.cache
+def _opening_and_loading(kind: type) -> StockCode:
+    return StockCode((kind, "__init__", "_open", "load", "convert", *_LOADING), (Image.DECODERS, *Image.DECODERS))
+
+
+def opener_of(name: str) -> str:
+    """Whose code would open a file of this format now: "PIL", a plugin's package with its version, or "patched"."""
+    factory = Image.OPEN.get(name, (None,))[0]
+    if factory is not None and is_foreign(factory):
+        package = str(getattr(factory, "__module__", "")).partition(".")[0]
+        version = getattr(sys.modules.get(package), "__version__", None)
+        return f"{package}-{version}" if version else "patched"
+    return "patched" if isinstance(factory, type) and _opening_and_loading(factory).replaced() else "PIL"
+
+
 def is_jpeg(image: Image.Image) -> bool:
     return image.format == "JPEG" or (image.format == "MPO" and image.tell() == 0)
 
@@ -80,8 +96,13 @@ class Contents:
 
     def __call__(self) -> bytes:
         file: Any = self._image.fp
-        if self._data is None and (is_jpeg(self._image) or not _is_large_and_local(file)):
-            self._data = _read(file, to_the_picture=is_jpeg(self._image))
+        if self._data is None:
+            at = file.tell()  # Some formats go on from there, should Pillow load it after all.
+            try:
+                if is_jpeg(self._image) or not _is_large_and_local(file):
+                    self._data = _read(file, to_the_picture=is_jpeg(self._image))
+            finally:
+                file.seek(at)
         if self._data is None or len(self._data) > READ_AT_ONCE:
             raise TooLarge
         return self._data

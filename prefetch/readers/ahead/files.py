@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,27 +152,37 @@ class FilesAhead:
                     files = [(os.fsencode(path), not self._is_cached(path)) for path in paths]
                     self._fetcher.ask(planned.first + place, files)
 
-    def watch(self, place: int, count: int = 1) -> contextlib.AbstractContextManager[None]:
+    def watch(self, place: int, count: int = 1) -> FilesAhead:
         """A context in which the dataset reads this many samples of the batch."""
-        return self._timed(place, count) if self._fetcher is None else self._watched(place, count)
+        self._place, self._count = place, count
+        return self
 
-    @contextlib.contextmanager
-    def _timed(self, place: int, count: int) -> Iterator[None]:
+    def __enter__(self) -> None:
+        if self._fetcher is None:
+            self._clocks = times_slept(), time.perf_counter() - time.thread_time()
+        else:
+            self._fetcher.reach(self._planned[0].first + self._place)
+            self._opened = _opens.start()
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        if self._fetcher is None:
+            self._timed(self._place, self._count)
+            return
+        paths = _opens.stop(self._opened)
+        if failure is None:
+            self._watched(self._place, self._count, paths)
+
+    def _timed(self, place: int, count: int) -> None:
         self._to_time -= 1
-        sleeps, cpu, started = times_slept(), time.thread_time(), time.perf_counter()
-        yield
-        wait = (time.perf_counter() - started - (time.thread_time() - cpu)) / max(count, 1)
+        sleeps, idle = self._clocks
+        wait = (time.perf_counter() - time.thread_time() - idle) / max(count, 1)
         if wait > _SLOW and times_slept() != sleeps:
             self._turn_on(wait)
             self.plan(place + count - 1)
 
-    @contextlib.contextmanager
-    def _watched(self, place: int, count: int) -> Iterator[None]:
-        planned, stats, paths = self._planned[0], self._stats, list[str]()
-        self._fetcher.reach(planned.first + place)
-        with _opens.watched(paths):
-            yield
-        asked = [path for paths in planned.asked[place : place + count] for path in paths]
+    def _watched(self, place: int, count: int, paths: list[str]) -> None:
+        planned, stats = self._planned[0], self._stats
+        asked = [path for guess in planned.asked[place : place + count] for path in guess]
         stats.files += len(paths)
         self._tally.asked += len(asked)
         stats.right_guesses += sum(map(set(paths).__contains__, asked))

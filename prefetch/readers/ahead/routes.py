@@ -20,7 +20,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from ...datasets.known import part_at
 
 _MOST_PARTS = 64  # A container with more is one of samples, and is only indexed.
-_MOST_VALUES = 2000
+_MOST_VALUES, _MOST_CONTAINERS = 1000, 200
 _MOST_HOLDERS = 16
 _DEPTH = 3
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, torch.nn.Module)
@@ -67,20 +67,23 @@ def as_key(value: Any) -> Key | None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        found = {}
-        for name, slot in itertools.chain(*(vars(kind).items() for kind in type(value).__mro__)):
-            if type(slot) is types.MemberDescriptorType and not name.startswith("__"):
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-        return found
+    """Those in its dict, or else in its slots."""
+    kinds, found = type(value).__mro__, {}
+    for kind in kinds:
+        if type(slot := vars(kind).get("__dict__")) is types.GetSetDescriptorType:
+            return slot.__get__(value)
+    for name, slot in itertools.chain(*(vars(kind).items() for kind in kinds)):
+        if type(slot) is types.MemberDescriptorType and not name.startswith("__"):
+            with contextlib.suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    return found
 
 
 def _item(value: Any, key: Any) -> Any:
     """It may raise anything if there is none."""
-    for kind in (list, tuple, range, np.ndarray, np.void):
+    if _is(value, np.ndarray):
+        return np.asarray(value)[key]
+    for kind in (list, tuple, range, np.void):
         if _is(value, kind):
             return kind.__getitem__(value, key)  # type: ignore[index]
     if _is(value, dict):
@@ -105,6 +108,7 @@ def _names_in(value: Any) -> list[Any]:
             size = kind.__len__(value)
             return [] if size > _MOST_PARTS else list(dict.keys(value) if kind is dict else range(size))
     if _is(value, (np.ndarray, np.void)):
+        value = np.asarray(value)
         is_row = value.ndim == 1 and value.size <= _MOST_PARTS
         return list(value.dtype.names or (range(value.size) if is_row else ()))
     return [] if _is(value, (*_NOT_DATA, torch.Tensor)) or as_key(value) is not None else list(_attributes(value))
@@ -149,15 +153,17 @@ def holders_of(dataset: Any, index: Key) -> Holders:
 def routes_from(holders: Holders) -> Iterator[list[Route]]:
     """Ever more of them: first the settings and what the index finds, then what that finds in turn, as an id does."""
     parts = [part for at, (holder, _) in enumerate(holders) for part in _within(Route(at), holder) if part[0].steps]
-    containers = [(route, value) for route, value in parts if _is_indexed(value)]
+    containers = [(route, value) for route, value in parts if _is_indexed(value)][:_MOST_CONTAINERS]
     keys = {Route(at): key for at, (_, key) in enumerate(holders)}
     others = [*(route for route, value in parts if type(as_key(value)) is str), *keys]
     routes: list[Route] = []
     for _ in range(_DEPTH):
         found: dict[Route, Key] = {}
         for (key_route, key), (route, container) in itertools.product(keys.items(), containers):
+            if len(found) >= _MOST_VALUES:
+                break
             with contextlib.suppress(Exception):
-                if len(found) < _MOST_VALUES and (type(key) is int or _is(container, dict)):
+                if type(key) is int or _is(container, dict):
                     items = _within(route.then(key_route), _item(container, key))
                     found.update((way, leaf) for way, value in items if (leaf := as_key(value)) is not None)
         routes += found

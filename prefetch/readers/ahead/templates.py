@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +15,8 @@ from .routes import Holders, Key, Route, holders_of, routes_from
 
 _EXAMPLES = 3
 _SHORTEST_SETTING = 3  # A shorter text that all the examples share may be in their paths by chance.
-# Learning takes milliseconds. It may happen this often in a row, and then once in this many samples.
-_FIRST_TRIES, _SAMPLES_A_TRY = 12, 100
+# In CPU seconds: what learning may take at once, at least counts as, and has to start with. It then earns a share.
+_LONGEST_TRY, _SHORTEST_TRY, _ALLOWANCE, _SHARE = 0.05, 0.005, 0.15, 0.02
 
 _FORMS: tuple[Callable[[str], str], ...] = (
     lambda text: text,
@@ -46,6 +48,7 @@ class _Number(NamedTuple):
 
 
 _Piece = _Text | _Number
+_Choice = tuple[tuple[str, ...], _Piece]  # With its text in each example.
 _Template = tuple[_Piece | str, ...]
 
 
@@ -59,7 +62,7 @@ def _shared_end(texts: Sequence[str]) -> int:
     return len(re.sub(r"[^\W_]*\Z", "", os.path.commonprefix(texts)))  # noqa: RUF071
 
 
-def _pieces_of(route: Route, values: Sequence[Any], path: str) -> Iterator[_Piece]:
+def _pieces_of(route: Route, values: Sequence[Any], widths: dict[int, set[int]]) -> Iterator[_Piece]:
     if all(type(value) is str for value in values):
         for form, function in enumerate(_FORMS):
             texts = [*map(function, values)]
@@ -70,22 +73,36 @@ def _pieces_of(route: Route, values: Sequence[Any], path: str) -> Iterator[_Piec
                 yield _Text(route, form)
     elif all(type(value) is int for value in values) and len(set(values)) > 1:
         for first in (0, 1):
-            padded = (len(run) for run in re.findall("[0-9]+", path) if int(run) == values[0] + first)
-            yield from (_Number(route, first, digits) for digits in (1, *padded))
+            yield from (_Number(route, first, digits) for digits in (1, *sorted(widths.get(values[0] + first, ()))))
 
 
-def _fitted(paths: Sequence[str], columns: dict[Route, list[Any]]) -> _Template | None:
-    """One that gives each example's path. The longest values are tried first, and fixed text last."""
+def _choices(routes: Sequence[Route], examples: Sequence[_Example], deadline: float) -> list[_Choice]:
+    """The pieces whose texts occur in each example's paths, the longest first."""
+    paths, widths = ["\0".join(example.paths) for example in examples], dict[int, set[int]]()
+    for run in re.findall("[0-9]+", paths[0]):
+        widths.setdefault(int(run), set()).add(len(run))
     pieces: dict[tuple[str, ...], _Piece] = {}
-    for route, values in columns.items():
-        for piece in _pieces_of(route, values, paths[0]):
+    for route in routes:
+        _check(deadline)
+        values = _values_at(route, examples)
+        for piece in _pieces_of(route, values, widths) if values else ():
             texts = tuple(map(piece.of, values))
-            if all(text and text in path for text, path in zip(texts, paths)):
+            if all(texts) and all(map(str.__contains__, paths, texts)):
                 pieces.setdefault(texts, piece)
-    choices = sorted(pieces.items(), key=lambda item: -sum(map(len, item[0])))
+    return sorted(pieces.items(), key=lambda item: -sum(map(len, item[0])))
+
+
+def _check(deadline: float) -> None:
+    if time.thread_time() > deadline:
+        raise TimeoutError
+
+
+def _fitted(paths: Sequence[str], choices: Sequence[_Choice], deadline: float) -> _Template | None:
+    """One that gives each example's path. Fixed text is tried last."""
 
     @functools.cache
     def fit(rests: tuple[str, ...]) -> _Template | None:
+        _check(deadline)
         if not all(rests):
             return None if any(rests) else ()
         ways: list[tuple[tuple[str, ...], _Piece | str]] = [*choices, ((rests[0][0],) * len(rests), rests[0][0])]
@@ -101,18 +118,19 @@ def _fitted(paths: Sequence[str], columns: dict[Route, list[Any]]) -> _Template 
     return fit(tuple(paths))
 
 
-def _templates_for(examples: Sequence[_Example]) -> list[_Template]:
-    """For as many of their files as possible. One that every sample opens is in the page cache anyway."""
+def _templates_for(examples: Sequence[_Example], deadline: float) -> list[_Template]:
+    """For as many of their files as possible in that time. One that every sample opens is in the page cache anyway."""
     shared = set.intersection(*(set(example.paths) for example in examples))
     own = [[path for path in example.paths if path not in shared] for example in examples]
     files, found = list(zip(*own)), dict[int, _Template]()
-    for routes in routes_from(examples[-1].holders):
-        columns = {route: values for route in routes if (values := _values_at(route, examples))}
-        for at, paths in enumerate(files):
-            if at not in found and (template := _fitted(paths, columns)):
-                found[at] = template
-        if len(found) == len(files):
-            break
+    with contextlib.suppress(TimeoutError):
+        for routes in routes_from(examples[-1].holders) if files else ():
+            choices = _choices(routes, examples, deadline)
+            for at, paths in enumerate(files):
+                if at not in found and (template := _fitted(paths, choices, deadline)):
+                    found[at] = template
+            if len(found) == len(files):
+                break
     return [found[at] for at in sorted(found)]
 
 
@@ -138,12 +156,12 @@ class _Lesson:
         self.templates: list[_Template] = []
         self.missed: deque[_Example] = deque(maxlen=_EXAMPLES)
 
-    def learn(self) -> bool:
+    def learn(self, deadline: float) -> bool:
         """From the last examples that were missed, or from fewer if one of those was odd. Whether it did better."""
         last = self.missed[-1]
         known = len(set(_paths(self.templates, last.holders)).intersection(last.paths))
         for count in range(len(self.missed), 1, -1):
-            if len(templates := _templates_for(list(self.missed)[-count:])) > known:
+            if len(templates := _templates_for(list(self.missed)[-count:], deadline)) > known:
                 self.templates = templates
                 return True
         return False
@@ -155,7 +173,7 @@ class Templates:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._lessons: dict[object, _Lesson] = {}
-        self._tries = float(_FIRST_TRIES)
+        self._allowance, self._earned_at = _ALLOWANCE, time.monotonic()
 
     def guess(self, index: Key) -> tuple[str, ...]:
         holders = holders_of(self._dataset, index)
@@ -165,13 +183,17 @@ class Templates:
     def correct(self, index: Key, paths: Sequence[str]) -> bool:
         """With the files of a sample that were not all guessed. Whether the guesses have changed."""
         holders, has_changed = holders_of(self._dataset, index), False
-        self._tries = min(self._tries + 1 / _SAMPLES_A_TRY, _FIRST_TRIES)
+        since, self._earned_at = self._earned_at, time.monotonic()
+        self._allowance = min(self._allowance + _SHARE * (self._earned_at - since), _ALLOWANCE)
         for topic in _topics(holders):
             lesson = self._lessons.setdefault(topic, _Lesson())
             lesson.missed.append(_Example(holders, paths))
-            if len(lesson.missed) > 1 and self._tries >= 1:
-                self._tries -= 1
-                has_changed |= lesson.learn()
+            if len(lesson.missed) > 1 and self._allowance >= _LONGEST_TRY:
+                started = time.thread_time()
+                try:
+                    has_changed |= lesson.learn(started + _LONGEST_TRY)
+                finally:
+                    self._allowance -= max(time.thread_time() - started, _SHORTEST_TRY)
         return has_changed
 
 

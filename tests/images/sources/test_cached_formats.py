@@ -3,16 +3,19 @@
 import io
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
 from helpers import assert_matches_unwrapped, assert_same, epochs_of, picture
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
 from torch.utils.data import DataLoader, Dataset
+from torchvision import datasets
 from torchvision import transforms as v1
 
 from prefetch import Cache, CudaPrefetcher
-from prefetch.images.sources.cache import encoded
+from prefetch.images.sources.cache import encoded, formats
+from prefetch.images.sources.cache.reader import CacheReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(must run on the CPU|transformed on the CPU|has no workers)")
 MODES = ("RGB", "L", "P", "RGBA", "LA", "1", "CMYK", "I;16", "F")
@@ -34,10 +37,11 @@ def variants(name):
         text.add_itxt("title", "Zürich", "de")
         yield "RGB", {"pnginfo": text, "transparency": (1, 2, 3)}
     if name in ("JPEG", "WEBP", "TIFF", "AVIF"):
-        yield from (("RGB", {"exif": exif(turn)}) for turn in (1, 6))
+        yield from (("RGB", {"exif": exif(turn)}) for turn in (1, 3 if name == "TIFF" else 6))
     if name == "TIFF":
         for compression in ("tiff_lzw", "jpeg"):
             yield "RGB", {"compression": compression, "exif": exif(3)}
+        yield "L", {"exif": exif(6), "compression": "tiff_lzw"}
         yield "P", {"compression": "tiff_adobe_deflate"}
     if name == "JPEG":
         yield "RGB", {"progressive": True}
@@ -55,6 +59,8 @@ def write(root, name):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 image = picture(37, 52, number).convert("L" if mode in ("I;16", "F") else "RGB").convert(mode)
+                if mode.endswith("A"):
+                    image.putalpha(picture(37, 52, 99, "L"))
                 image.save(path, **{"format": name, **settings})
                 Image.open(io.BytesIO(path.read_bytes())).load()
         except (OSError, ValueError, KeyError):
@@ -97,6 +103,59 @@ def test_a_later_run_decodes_nothing_and_sees_what_pillow_gives(tmp_path, name, 
     for _ in range(2):
         plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 4, collate_fn=list), cache=cache)
     assert plan.decoder == "cache"
+
+
+@pytest.mark.filterwarnings("ignore:.*max_side shrinks")
+@pytest.mark.parametrize("name", FORMATS)
+def test_max_side_gives_the_same_whether_or_not_a_format_is_kept(tmp_path, name, monkeypatch):
+    class Shrunk(Inspects):
+        def __getitem__(self, index):
+            with Image.open(self.paths[index]) as image:
+                return np.array(image), np.array(image.convert("RGBA"))
+
+    def run():
+        loader = DataLoader(Shrunk(paths, None), collate_fn=list)
+        with CudaPrefetcher(loader, "cpu", cache=Cache("disk", max_side=26, directory=tmp_path)) as cached:
+            return list(cached), cached.plan().decoder
+
+    paths = write(tmp_path, name)
+    (first, _), (second, decoder) = run(), run()
+    monkeypatch.setattr(CacheReader, "of_file", lambda *_: None)
+    assert_same([first, second], [run()[0]] * 2)
+    assert decoder == "cache"
+
+
+def test_files_that_are_left_to_pillow_load_as_ever(tmp_path, monkeypatch):
+    """It maps such a TIFF, and goes on with a DDS from where it stopped reading."""
+    picture(20, 30, mode="L").save(tmp_path / "a.tiff", exif=exif(6))
+    picture(20, 30, mode="L").save(tmp_path / "a.dds")
+    monkeypatch.setattr(formats, "end_loading", None)
+
+    class Reads(Inspects):
+        def __getitem__(self, index):
+            return np.array(Image.open(tmp_path / "a.dds"))
+
+    assert_matches_unwrapped(lambda: DataLoader(Reads([0], None)), epochs=2, cache="host")
+    monkeypatch.undo()
+    dataset = Inspects([tmp_path / "a.tiff"], OPENERS["path"])
+    assert_matches_unwrapped(lambda: DataLoader(dataset, collate_fn=list), epochs=2, cache="host")
+
+
+@pytest.mark.parametrize("first", ["patched", "stock"])
+def test_runs_with_and_without_a_patched_plugin_keep_apart(tmp_path, first):
+    (folder := tmp_path / "data" / "a").mkdir(parents=True)
+    write(folder, "PNG")
+    dataset, load_end = datasets.ImageFolder(folder.parent, v1.PILToTensor()), PngImagePlugin.PngImageFile.load_end
+
+    def flipping(image):
+        load_end(image)
+        image.im = image.im.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+
+    for turn in range(4):
+        is_patched = (turn % 2 == 0) == (first == "patched")
+        with mock.patch.object(PngImagePlugin.PngImageFile, "load_end", flipping if is_patched else load_end):
+            plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 4), cache=Cache("disk", directory=tmp_path))
+        assert (plan.decoder == "cache") == (turn > 1 and not is_patched)
 
 
 class Photos(Inspects):
@@ -194,8 +253,7 @@ def test_the_decoder_and_max_side_are_part_of_an_entrys_identity(tmp_path, monke
         *(({(37, 52)}, "pillow"), ({(18, 26)}, "pillow")),
         *(({(37, 52)}, "cache"), ({(18, 26)}, "cache")),
     ]
-    monkeypatch.setattr(encoded, "_codecs", lambda: ["another Pillow"])
-    monkeypatch.setattr(encoded, "_plugins", [None, b""])
+    monkeypatch.setattr(encoded, "_pillows_version", lambda: b"another Pillow")
     assert run()[1] == "pillow"
 
 

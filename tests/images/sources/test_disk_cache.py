@@ -29,7 +29,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from prefetch import ArrayDataset, Cache, CudaPrefetcher, _core
-from prefetch.images.sources.cache import disk, encoded, index
+from prefetch.images.sources.cache import disk, encoded, formats, locks, reader
 
 PIXELS = sum(3 * 500 * (375 - number) for number in range(12))  # Of the `photos`.
 STORED = Path(__file__).parents[2] / "states" / "disk-cache-1"
@@ -371,7 +371,7 @@ def test_a_suspended_run_does_not_hold_up_the_others(photos, tmp_path, monkeypat
         has_lock.set()
         signal.pause()
 
-    monkeypatch.setattr(index, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(locks, "PATIENCE", 0.05)
     holder = start(hold)
     try:
         assert has_lock.wait(60)
@@ -390,17 +390,52 @@ def test_another_version_is_left_alone(photos, tmp_path):
     assert files_in(tmp_path)[1].stat().st_size > PIXELS
 
 
-def test_a_cache_of_version_1_still_opens(tmp_path, monkeypatch):
-    """It was filled from these three files, with the decoders' versions set as they are here."""
-    monkeypatch.setattr(encoded, "pillow", lambda: b"any Pillow")
+def as_anywhere(folder, monkeypatch):
+    """Three files, and all that differs between machines set to what it was when the stored cache was filled."""
+    monkeypatch.setattr(encoded, "_pillows_version", lambda: b"any Pillow")
+    monkeypatch.setattr(encoded, "signature_of", lambda status: 1)
+    monkeypatch.setattr(os, "getcwdb", lambda: b"/proc/self/cwd")
+    for module in (formats, reader):
+        monkeypatch.setattr(module, "loading_of", lambda image: b"any tile")
+    monkeypatch.chdir(folder)
+    Path("data/a").mkdir(parents=True)
+    for number in range(3):
+        pixels = bytes(at * (number + 3) % 251 for at in range(30 * 20 * 3))
+        Path(f"data/a/{number}.ppm").write_bytes(b"P6 30 20 255 " + pixels)
+
+
+@both
+def test_a_cache_of_version_1_still_opens(tmp_path, monkeypatch, kind):
+    """With its names and its headers, so that no file is read."""
+    as_anywhere(tmp_path, monkeypatch)
     (folder := tmp_path / f"images-v1-user{os.geteuid()}").mkdir()
     for name in ("table", "pixels"):
         (folder / name).write_bytes(lzma.decompress((STORED / f"{name}.xz").read_bytes()))
-    (tmp_path / "data" / "a").mkdir(parents=True)
-    for number in range(3):
-        pixels = bytes(at * (number + 3) % 251 for at in range(30 * 20 * 3))
-        (tmp_path / "data" / "a" / f"{number}.ppm").write_bytes(b"P6 30 20 255 " + pixels)
-    assert run(tmp_path / "data", tmp_path) == ("cache", [])
+    loader = DataLoader(DATASETS[kind]("data"), 3)
+    want = epochs_of(loader)
+    for path in Path("data/a").iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    with CudaPrefetcher(loader, "cpu", cache=Cache("disk", directory=tmp_path)) as cached:
+        assert_same(epochs_of(cached), want)
+
+
+def test_a_table_that_loses_its_end_keeps_the_rest(photos, tmp_path):
+    run(photos, tmp_path)
+    table, pixels = files_in(tmp_path)
+    os.truncate(table, table.stat().st_size - 1)
+    assert run(photos, tmp_path) == ("cache", [])
+    assert pixels.stat().st_size < 1.01 * PIXELS
+
+
+def test_the_collector_may_close_one_cache_while_another_is_locked(photos, tmp_path, monkeypatch):
+    earlier = CudaPrefetcher(DataLoader(DATASETS["own"](photos), 4), "cpu", cache=Cache("disk", directory=tmp_path))
+    list(earlier)
+    table, write = earlier._engine.parts.cache.index._backing.table, disk.Disk.write
+    closed = []
+    monkeypatch.setattr(table, "close", lambda close=table.close, **how: closed.append(close(**how)))
+    monkeypatch.setattr(disk.Disk, "write", lambda *args: earlier.close() or write(*args))
+    assert run(photos, tmp_path)[1] == []
+    assert len(closed) == 1
 
 
 def as_rank(rank, root, job, barrier, results):

@@ -11,7 +11,8 @@ int main(int, char** arguments) {
   for (int round = 0; round < 20; ++round) {
     prefetch::Fetcher fetcher(4, 500'000, 200'000);
     for (uint64_t sample = 1; sample < 400; ++sample) {
-      fetcher.ask(sample + draws() % 20, {{arguments[0], draws() % 4 > 0}, {"/no/such/file", true}});
+      std::string path = std::string(sample, '/') + arguments[0];  // This program, by a new name.
+      fetcher.ask(sample + draws() % 20, {{path, draws() % 4 > 0}, {"/no/such/file", true}});
       if (draws() % 3 == 0) fetcher.reach(sample);
       if (draws() % 16 == 0) usleep(200);
     }

@@ -13,6 +13,7 @@ from .ranks import JobFile
 # A sample may open several files, and a stream has no length. Bytes that are never written cost nothing.
 _TABLE_BYTES_A_BUCKET, _SPARE_TABLE_BYTES = 512, 256 << 20
 _LEAST_BUCKETS = 1 << 18
+SEAL_BYTES = 8  # As in csrc/seal.h.
 
 
 class Entry(NamedTuple):

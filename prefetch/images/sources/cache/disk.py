@@ -17,10 +17,9 @@ import numpy as np
 
 from ...._native import core
 from ...._shared_file import SharedFile
-from .backing import Entry
+from .backing import SEAL_BYTES, Entry
 
 FORMAT = 1
-_SEAL_BYTES = 8
 
 
 def default_directory() -> Path:
@@ -30,7 +29,7 @@ def default_directory() -> Path:
 class Disk:
     buckets = 1 << 23
     table_bytes = 1 << 62
-    spare_bytes = _SEAL_BYTES
+    spare_bytes = SEAL_BYTES
 
     def __init__(self, directory: str | os.PathLike[str] | None) -> None:
         """A cache that cannot be written to is only read, and one that cannot be opened is empty."""
@@ -92,7 +91,7 @@ class Disk:
 
 
 def _stride(entry: Entry) -> int:
-    return entry.width * entry.channels + _SEAL_BYTES
+    return entry.width * entry.channels + SEAL_BYTES
 
 
 def _seed(entry: Entry) -> int:

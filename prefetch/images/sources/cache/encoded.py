@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import PIL
 from PIL import Image, ImageFile, features
 
-from ...._stock_code import is_foreign
 from ..opened import local_file
 
 # A file that is written again within one tick of its file system's clock keeps its timestamps. Until it is
@@ -26,7 +25,6 @@ _MADE_UP_NS = 10**17  # Before 1973. Images of file systems are often built with
 UNSETTLED = 0
 
 _CODECS = ("jpg", "libjpeg_turbo", "jpg_2000", "libtiff", "webp", "avif")
-_plugins: list[Any] = [None, b""]
 
 
 class Encoded(NamedTuple):
@@ -43,24 +41,20 @@ def key_of(recipe: bytes, data: bytes) -> bytes:
 
 
 @functools.cache
-def _codecs() -> list[str | None]:
+def _pillows_version() -> bytes:
     known = {*features.codecs, *features.modules, *features.features}
-    return [PIL.__version__, *(features.version(name) for name in _CODECS if name in known)]
-
-
-def _version_of(factory: Any) -> str:
-    package = str(getattr(factory, "__module__", "")).partition(".")[0]
-    return f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
+    return key_of(b"", repr([PIL.__version__, *(features.version(name) for name in _CODECS if name in known)]).encode())
 
 
 def pillow() -> bytes:
     """What decides the pixels of a file, or whether it can be decoded at all. A script may change some of it."""
-    if _plugins[0] != Image.OPEN:
-        others = sorted(
-            (name, _version_of(factory)) for name, (factory, _) in Image.OPEN.items() if is_foreign(factory)
-        )
-        _plugins[:] = dict(Image.OPEN), key_of(b"", repr((_codecs(), others)).encode())[:16]
-    return b"%b %r %r" % (_plugins[1], ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+    return b"%b %r %r" % (_pillows_version(), ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
+
+
+@functools.cache
+def opencv() -> str:
+    """Builds of one version differ in their codecs."""
+    return key_of(b"", sys.modules["cv2"].getBuildInformation().encode()).hex()
 
 
 def signature_of(status: os.stat_result) -> int:

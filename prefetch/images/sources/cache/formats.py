@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from ...._stock_code import StockCode
 from ..._private import LOADING_LEAVES, end_loading, end_loading_with, loading_of
@@ -24,6 +24,7 @@ from .headers import Noting, Spans
 # Our own decoder, which gives all of a JPEG in RGB, or None. The flag says whether Pillow has accepted the header.
 Quickly = Callable[[bytes, bool], np.ndarray | None]
 
+_ORIENTATION = ExifTags.Base.Orientation
 _OPEN = StockCode((Image, "open"))
 _PLAIN = (type(None), bool, int, float, str)  # What JSON gives back as it was.
 
@@ -54,8 +55,10 @@ class Notes(NamedTuple):
                 vars(image)[name] = value
 
 
-def stands_alone(image: Image.Image) -> bool:
-    """Whether any later frames can do without its real loading. Asking a GIF for its frames would change it."""
+def may_be_kept(image: Any) -> bool:
+    """Later frames must be able to do without its real loading. Asking a GIF for its frames would change it."""
+    if image.format == "TIFF" and image.tile[0][0] == "raw" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+        return False  # Pillow turns these in one way if it can map the file, and in another if not.
     return is_jpeg(image) or (image.tell() == 0 if image.format == "GIF" else not getattr(image, "is_animated", False))
 
 
@@ -76,7 +79,7 @@ def load_with(image: Image.Image, pixels: np.ndarray, size: tuple[int, int]) -> 
 def _opened(file: io.BytesIO, kind: type, way: bytes) -> ImageFile.ImageFile:
     """Image.open reads more of the header than the class alone does, but one of the script's is not ours to call."""
     image = kind(file) if _OPEN.replaced() else Image.open(file)
-    if not stands_alone(image) or loading_of(image) != way:
+    if not may_be_kept(image) or loading_of(image) != way:
         raise NotKept("the script has changed how this file is decoded")
     return image
 
@@ -105,8 +108,10 @@ def decoded(data: bytes, kind: type, way: bytes, quickly: Quickly) -> tuple[Imag
     return real, Notes(_changes(vars(ours), vars(real), LOADING_LEAVES), file.spans())
 
 
-def _palettes_of(image: Image.Image) -> tuple[Any, ...]:
-    return image.palette and vars(image.palette), image.getpalette(None)
+def _palettes_of(image: Image.Image) -> tuple[Any, ...] | None:
+    """Not by getpalette(), which would load a WebP for real."""
+    palette = image.palette
+    return None if palette is None else (vars(palette), image.im.getpalette(palette.mode, palette.mode))
 
 
 def _changes(before: dict[Any, Any], after: dict[Any, Any], left: tuple[str, ...] | None = None) -> dict[str, Any]:

@@ -23,8 +23,13 @@ class Noting(io.BytesIO):
         self._reads: list[tuple[int, int]] = []
 
     def read(self, size: int | None = -1) -> bytes:
-        start, data = self.tell(), super().read(size)
-        self._reads.append((start, start + len(data)))
+        return self._noted(super().read(size))
+
+    def readline(self, size: int | None = -1) -> bytes:
+        return self._noted(super().readline(size))
+
+    def _noted(self, data: bytes) -> bytes:
+        self._reads.append((self.tell() - len(data), self.tell()))
         return data
 
     def spans(self) -> Spans:

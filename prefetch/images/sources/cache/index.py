@@ -15,8 +15,6 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +22,8 @@ import numpy as np
 
 from ...._native import core
 from ....monitor.stats import BatchStats
-from .backing import Backing, Entry
+from .backing import SEAL_BYTES, Backing, Entry
+from .locks import FileLock, close_soon
 
 
 class Name(NamedTuple):
@@ -42,18 +41,13 @@ class _Counts(NamedTuple):
 # The table is the counts, the buckets, and then the records. A record is the place of the next in its bucket, its
 # key, and seven values. Those of a name are the signature, and its entry's place and key.
 _COUNTS, _BUCKET, _KEY, _RECORD = map(struct.Struct, ("<4q", "<Q", "<2q", "<10q"))
-_SEAL_BYTES = 8
-_COUNTS_BYTES, _RECORD_BYTES = _COUNTS.size + _SEAL_BYTES, _RECORD.size + _SEAL_BYTES
-_LOCK_SECONDS = 2.0  # Its holder may be another run, which somebody has suspended.
+_COUNTS_BYTES, _RECORD_BYTES = _COUNTS.size + SEAL_BYTES, _RECORD.size + SEAL_BYTES
 
 _DAMAGED = "was damaged, so some images are decoded again. It mends itself"
 
 _WAY_OUT = 'Mend that, or choose another folder with Cache("disk", directory=...)'
 
 _core = core()
-_in_this_process = [threading.Lock()]  # The kernel's lock does not keep a process's own threads apart.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _in_this_process.__setitem__(0, threading.Lock()))
 
 
 class CacheIndex:
@@ -67,7 +61,7 @@ class CacheIndex:
         self._backing = backing
         self._start = _COUNTS_BYTES + _BUCKET.size * backing.buckets
         self._refusal: OSError | None = None
-        self._patience = _LOCK_SECONDS
+        self._lock = FileLock()
 
     def _counts(self) -> _Counts:
         """Without the lock, they may be in the middle of a change."""
@@ -123,7 +117,7 @@ class CacheIndex:
             stats.warnings.append(self._warning)
 
     def check(self) -> None:
-        """Starts a table that is new, or that has lost its counts or its end."""
+        """Starts a table that is new, or that has lost its counts or all of its records."""
         with self._locked():
             pass
 
@@ -144,7 +138,7 @@ class CacheIndex:
         """What was stored with it, or None if that is damaged."""
         if not entry.notes:
             return b""
-        data = self._backing.read(entry.at + _RECORD_BYTES, entry.notes + _SEAL_BYTES)
+        data = self._backing.read(entry.at + _RECORD_BYTES, entry.notes + SEAL_BYTES)
         return bytes(data[: entry.notes]) if _core.is_sealed(data, 1, entry.low) else None
 
     def expect(self, entry: Entry) -> None:
@@ -165,9 +159,9 @@ class CacheIndex:
         size = shape[0] * (shape[1] * shape[2] + self._backing.spare_bytes)
         with self._locked() as counts:
             entry = self.entry(key)
-            if entry is not None and entry[5:8] == tuple(shape) and self.notes(entry) is not None:
+            if entry is not None and entry[5:8] == tuple(shape) and self.notes(entry) == notes:
                 return entry
-            if counts and self.has_room(size + self.on_host * (2 * _RECORD_BYTES + len(notes) + _SEAL_BYTES)):
+            if counts and self.has_room(size + self.on_host * (2 * _RECORD_BYTES + len(notes) + SEAL_BYTES)):
                 values = 0, counts.used, *shape, orientation, len(notes)
                 sealed = notes and _core.sealed(notes, 1, _KEY.unpack_from(key)[0])
                 at = self._add(counts._replace(used=counts.used + size * self.on_host), key, values, sealed)
@@ -207,9 +201,8 @@ class CacheIndex:
                 self._write_counts(counts._replace(used=max(counts.used, used), images=images))
 
     def close(self) -> None:
-        with _in_this_process[0]:  # Closing a file ends this process's lock on it, whichever thread took that.
-            self.is_open = False
-            self._backing.close()
+        self.is_open = False
+        close_soon(self._backing.close)
 
     def _record(self, at: int) -> tuple[int, ...]:
         data = self._backing.read(at, _RECORD_BYTES)
@@ -252,10 +245,10 @@ class CacheIndex:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[_Counts | None]:
         """It gives None if nothing may be written. A failure to write ends the block, and all writing."""
-        with _in_this_process[0]:
-            counts, is_held = None, False
+        with contextlib.ExitStack() as stack:
+            counts = None
             try:
-                if is_held := self._refusal is None and self._lock():
+                if self._refusal is None and stack.enter_context(self._lock.held(self._backing.table.fd)):
                     counts = self._sound_counts()
             except OSError as error:
                 self.refuse_writes(error)
@@ -263,30 +256,11 @@ class CacheIndex:
                 yield counts
             except OSError as error:
                 self.refuse_writes(error)
-            finally:
-                if is_held:
-                    with contextlib.suppress(OSError):
-                        os.lockf(self._backing.table.fd, os.F_ULOCK, 0)
-
-    def _lock(self) -> bool:
-        """After one wait in vain, it waits no more until the lock has been free."""
-        deadline, pause = time.monotonic() + self._patience, 1e-5
-        while True:
-            try:
-                os.lockf(self._backing.table.fd, os.F_TLOCK, 0)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    self._patience = 0
-                    return False
-                time.sleep(pause := min(2 * pause, 1e-3))
-            else:
-                self._patience = _LOCK_SECONDS
-                return True
 
     def _sound_counts(self) -> _Counts:
         data, counts = self._backing.read(0, _COUNTS_BYTES), self._counts()
         is_sealed = len(data) == _COUNTS_BYTES and _core.is_sealed(data, 1, 0)
-        if is_sealed and os.fstat(self._backing.table.fd).st_size >= counts.end:
+        if is_sealed and os.fstat(self._backing.table.fd).st_size >= self._start:
             return counts
         if any(data):
             self._warn(_DAMAGED)

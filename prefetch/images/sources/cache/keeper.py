@@ -23,6 +23,8 @@ from .encoded import UNSETTLED, Encoded, key_of
 from .images import Arriving, CachedBatch, Decoded, InCache
 from .index import CacheIndex, Name
 
+# To be raised when a release would store other pixels or notes for a file. Older entries are then passed over.
+_REVISION = 1
 _TAKING_PIXELS = StockCode((Image.Image, "tobytes"))  # Which the dataset itself may never call.
 
 
@@ -33,6 +35,7 @@ class Contents(NamedTuple):
 
 
 Decode = Callable[[bytes], Contents]
+IsValid = Callable[[bytes], bool]  # Whether pixels with these notes may be used and stored.
 
 
 class Keeper:
@@ -41,7 +44,7 @@ class Keeper:
         self.stats = BatchStats()
 
     def _in_full(self, recipe: bytes) -> bytes:
-        return b"%b %r %b" % (encoded.pillow(), self._max_side, recipe)
+        return b"%d %b %r %b" % (_REVISION, encoded.pillow(), self._max_side, recipe)
 
     def _name_key(self, recipe: bytes, path: bytes) -> bytes:
         return key_of(self._in_full(recipe + b" at"), path)
@@ -60,19 +63,21 @@ class Keeper:
         notes = self._index.notes(name.entry) if _is_current(name, file.signature) else None
         return (file, status.st_size, notes) if notes else None
 
-    def deleted(self, recipe: bytes, path: Any, decode: Decode) -> Decoded | None:
+    def deleted(self, recipe: bytes, path: Any, decode: Decode, is_valid: IsValid) -> Decoded | None:
         """No newer pixels have taken the place of those that this job kept. Another run's must not hide the loss."""
         file = Encoded(bytes, encoded.absolute(path))
         name = None if self._index.folder else self._index.name(self._name_key(recipe, encoded.absolute(path)))
-        return name and self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels)
+        return name and self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels, is_valid)
 
-    def batch(self, recipe: bytes, paths: Iterable[str], decode: Decode) -> CachedBatch | None:
+    def batch(self, recipe: bytes, paths: Iterable[str], decode: Decode, is_valid: IsValid) -> CachedBatch | None:
         """The entries that pixels() would use, if that takes no more than a look at each file's status."""
         index, start, entries, files = self._index, self._in_full(recipe + b" at"), [], []
         try:
             for path in map(encoded.absolute, paths):
                 name = index.name(key_of(start, path))
                 if name is None or not _is_current(name, encoded.signature_of(os.stat(path))):
+                    return None
+                if name.entry.notes and not ((notes := index.notes(name.entry)) and is_valid(notes)):
                     return None
                 index.expect(name.entry)
                 entries.append(name.entry)
@@ -93,17 +98,22 @@ class Keeper:
         *,
         even_if_full: bool = False,
         also_as: bytes = b"",
+        is_valid: IsValid = lambda _: True,
     ) -> Decoded | None:
-        """None if the file is damaged, or if the cache neither has nor wants nor shrinks it."""
+        """None if the file is damaged, or if the cache neither has nor wants nor shrinks it.
+
+        `size` is that of its pixels, if known. `also_as` is a second recipe under which unchanged() is to find it.
+        """
         index, found, entry = self._index, None, None
         name = None if file.path is None else index.name(self._name_key(recipe, file.path))
         if name is not None and _is_current(name, file.signature):
-            found, entry = self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels), name.entry
+            entry = name.entry
+            found = self._kept(entry, lambda: decode(encoded.read_again(file)).pixels, is_valid)
         if found is None:
             is_wanted = index.has_room(size) or self._max_side is not None
             # A full cache in memory has a name for each file that it has met. One on disk may know it by another.
             if is_wanted or name is not None or file.path is None or (index.folder and index.images):
-                found, entry = self._by_bytes(file, recipe, decode, decodes=is_wanted or even_if_full)
+                found, entry = self._by_bytes(file, recipe, decode, is_valid, decodes=is_wanted or even_if_full)
             self._note(recipe, file, entry)
             index.pass_on_warning(self.stats)
         if also_as:
@@ -111,7 +121,7 @@ class Keeper:
         return found
 
     def _by_bytes(
-        self, file: Encoded, recipe: bytes, decode: Decode, *, decodes: bool
+        self, file: Encoded, recipe: bytes, decode: Decode, is_valid: IsValid, *, decodes: bool
     ) -> tuple[Decoded | None, Entry | None]:
         index, started = self._index, time.perf_counter()
         try:
@@ -121,13 +131,13 @@ class Keeper:
         self.stats.read += time.perf_counter() - started
         key = key_of(self._in_full(recipe), data)
         entry = index.entry(key)
-        if entry is not None and (kept := self._kept(entry, lambda: decode(data).pixels)):
+        if entry is not None and (kept := self._kept(entry, lambda: decode(data).pixels, is_valid)):
             return kept, entry
         contents = self._decoded(decode, data) if decodes or entry is not None else None
         if contents is None:
             return None, None
         pixels, orientation, notes = contents
-        entry = index.add_entry(key, pixels.shape, orientation, notes)
+        entry = index.add_entry(key, pixels.shape, orientation, notes) if is_valid(notes) else None
         found = Decoded(pixels, orientation)
         if entry is not None and index.on_host and index.put(entry, pixels):
             found = InCache(index, entry, lambda: decode(data).pixels, self.stats)
@@ -155,9 +165,9 @@ class Keeper:
             stats.add_decoding("pillow", started)
         return decoded
 
-    def _kept(self, entry: Entry, decode: Callable[[], np.ndarray]) -> Decoded | None:
+    def _kept(self, entry: Entry, decode: Callable[[], np.ndarray], is_valid: IsValid) -> Decoded | None:
         notes = self._index.notes(entry) if entry.ready else None
-        if notes is None:
+        if notes is None or not is_valid(notes):
             return None
         self._index.expect(entry)
         self.stats.decoders.add("cache")

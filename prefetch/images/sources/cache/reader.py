@@ -12,7 +12,6 @@ import contextlib
 import io
 import os
 import stat
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -93,7 +92,7 @@ class CacheReader:
         try:
             with Unhooked():
                 is_film = image.format == "GIF" and self.is_too_large(image) and getattr(image, "is_animated", False)
-                if is_film or not formats.stands_alone(image):  # Its later frames would be drawn on a shrunk one.
+                if is_film or not formats.may_be_kept(image):  # Its later frames would be drawn on a shrunk one.
                     return None
                 file, way = as_opened or _file_of(image, contents), loading_of(image)
         except Exception:
@@ -157,7 +156,7 @@ class CacheReader:
         try:
             file = self._by_status(self._as_rgb, path)
         except FileNotFoundError:
-            return self.keeper.deleted(self._as_rgb, path, self._decode_rgb) or b""
+            return self.keeper.deleted(self._as_rgb, path, self._decode_rgb, _has_same_opener) or b""
         except (OSError, ValueError):
             return b""
         if file is None:
@@ -168,7 +167,8 @@ class CacheReader:
             data[0] = read()
             return data[0]
 
-        return self.keeper.pixels(file._replace(read=noting), self._as_rgb, self._decode_rgb) or data[0]
+        file = file._replace(read=noting)
+        return self.keeper.pixels(file, self._as_rgb, self._decode_rgb, is_valid=_has_same_opener) or data[0]
 
     def _by_status(self, recipe: bytes, path: Any) -> Encoded | None:
         """None unless it is a regular file. A pipe, for one, can be read only once."""
@@ -184,7 +184,7 @@ class CacheReader:
 
     def all_as_rgb(self, paths: Iterable[str]) -> CachedBatch | None:
         """None unless each of them is in the cache."""
-        return self.keeper.batch(self._as_rgb, paths, self._decode_rgb)
+        return self.keeper.batch(self._as_rgb, paths, self._decode_rgb, _has_same_opener)
 
     def _decode_rgb(self, data: bytes) -> Contents:
         if (pixels := self.quickly(data, False)) is not None:
@@ -193,7 +193,9 @@ class CacheReader:
         if (pixels := formats.as_jpeg(file, data, self.quickly)) is not None:
             return Contents(shrunk_array(pixels, self.max_side, is_photo=True), _orientation(file))
         image, is_photo = file.convert("RGB"), self.has_only_photos or file.format in _LOSSY
-        return Contents(formats.pixels_of(shrunk(image, self.max_side, is_photo=is_photo)), _orientation(image))
+        pixels = formats.pixels_of(shrunk(image, self.max_side, is_photo=is_photo))
+        opener = "" if opened.is_jpeg(file) else f"{file.format} {opened.opener_of(file.format or '')}"
+        return Contents(pixels, _orientation(image), opener.encode())
 
     def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
         """cv2.imread. An array cannot wait for the device, so only a cache on the host keeps it."""
@@ -218,7 +220,7 @@ class CacheReader:
             return Contents(np.atleast_3d(array))
 
         file: Any = None
-        recipe = f"opencv {sys.modules['cv2'].__version__} {flags} {self.max_side and is_photo}".encode()
+        recipe = f"opencv {encoded.opencv()} {flags} {self.max_side and is_photo}".encode()
         with contextlib.suppress(OSError, ValueError):
             file = self.index.on_host and self._by_status(recipe, path)
         pixels = file and self.keeper.pixels(file, recipe, decode)
@@ -228,6 +230,12 @@ class CacheReader:
             array = pixels.read(pixels.whole)
             return (array if pixels.channels > 1 else array[..., 0]).copy()
         return read()
+
+
+def _has_same_opener(notes: bytes) -> bool:
+    """For an entry of as_rgb(), whose file is not opened. A JPEG has no notes, as the caller has checked its code."""
+    name, _, opener = notes.decode().rpartition(" ")
+    return not notes or opened.opener_of(name) == opener != "patched"
 
 
 def _is_pillows(image: Image.Image) -> bool:
