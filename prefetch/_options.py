@@ -44,10 +44,12 @@ class Cache:
     directory: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.where, os.PathLike) or (isinstance(self.where, str) and "/" in self.where):
+            raise ValueError(f'to keep the cache in that folder, give Cache("disk", directory={self.where!r})')
         _check_choice("cache", self.where, "host", "device", "disk")
         if self.directory is not None and self.where != "disk":
             raise ValueError(f'directory= is for Cache("disk"). A "{self.where}" cache is in memory, and has none.')
-        if not isinstance(self.directory, (str, os.PathLike, type(None))):
+        if not isinstance(self.directory, (str, os.PathLike, type(None))) or self.directory == "":
             raise TypeError(f"directory must be a folder's path, not {self.directory!r}")
         if isinstance(self.max_bytes, float) and self.max_bytes.is_integer():  # Such as 8e9.
             object.__setattr__(self, "max_bytes", int(self.max_bytes))

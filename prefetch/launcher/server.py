@@ -96,6 +96,6 @@ class ProgramServer(Server):
         """The dataset may hold its loader, which we would then keep alive."""
         cache = engine.parts and engine.parts.cache
         if isinstance(cache, ImageCache) and cache.images:
-            self._summary.note_cache(engine.meter, cache.images, cache.bytes)
+            self._summary.note_cache(engine.meter, cache.description)
         vars(engine.loader).clear()
         engine.source = engine.source.afresh()

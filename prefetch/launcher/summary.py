@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._machine import rank_and_world, size_text
+from .._machine import rank_and_world
 from ..images import offloaded, reasons
 from ..monitor.meter import Meter
 from ..monitor.stats import CPU, HELD, Times
@@ -83,10 +83,10 @@ class Summary:
             name, key = "Other loaders", ()
         return self._records.get(key) or self._records.setdefault(key, Record(name))
 
-    def note_cache(self, meter: Meter, images: int, size: int) -> None:
+    def note_cache(self, meter: Meter, held: str) -> None:
         for record in self._records.values():
             if record.meter is meter:
-                record.cache = f"The cache holds {images:,} images in {size_text(size)}."
+                record.cache = f"The cache holds {held}."
 
     def lines(self) -> list[str]:
         records = [record for record in self._records.values() if record.meter.batches or record.why_not]

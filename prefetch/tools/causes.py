@@ -42,6 +42,8 @@ class Evidence:
     has_cache: bool
     queued: float = 0.0  # Of `busy`, the seconds spent waiting for a core. It is 0 where the kernel keeps no count.
     can_cache: bool = False  # cache= would take this loader, and would hold its images.
+    is_cache_full: bool = False
+    has_read_ahead: bool = False
     can_decode_on_gpu: bool = False
     unseen: str = ""  # What in the dataset cannot be checked for edits.
     is_served: bool = False  # The DataLoader is inside another loader, whose own code
@@ -106,6 +108,7 @@ def causes(facts: Evidence) -> list[Advice]:
     if storage > 0.5 and facts.busy:
         way = ', or keep it with cache="host" or "disk"' if facts.can_cache and not facts.has_cache else ""
         text = f"Loading waits for storage {storage:.0%} of its time. Use more workers or a local disk{way}."
+        text += " Reading its files ahead is not enough; see docs/slow-storage.md." * facts.has_read_ahead
         add(2, "slow-storage", text, without(storage))
 
     rows = share["dataset"] + share["collate"]
@@ -132,8 +135,10 @@ def causes(facts: Evidence) -> list[Advice]:
         add(5, "too-few-workers", text, cores / workers if workers else cores + 1)
     if share["decode"] > 0.3:
         ways = ['pass decode="gpu"'] * facts.can_decode_on_gpu
-        if facts.can_cache:
-            ways.append("raise the cache's max_bytes or lower its max_side" if facts.has_cache else 'pass cache="host"')
+        if facts.is_cache_full:
+            ways.append("raise the full cache's max_bytes or lower its max_side")
+        elif facts.can_cache:
+            ways.append("wait until the cache has met every image" if facts.has_cache else 'pass cache="host"')
         way = ", or ".join([*ways, "store smaller JPEGs"])
         text = f"Decoding takes {share['decode']:.0%} of the loading time. {way[0].upper()}{way[1:]}."
         add(6, "slow-decoding", text, without(share["decode"]))

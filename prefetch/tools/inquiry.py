@@ -90,10 +90,8 @@ def _plan_of_one(engine: Engine) -> Plan:
     rows = [("read", here, source.description + "; its transforms show after the first batch" * is_unseen)]
     if options.cache is not None:
         cache = parts.cache if parts else None
-        held = f"{cache.images:,} images, {_machine.size_text(cache.bytes)}" if isinstance(cache, ImageCache) else ""
-        folder = cache.index.folder if isinstance(cache, ImageCache) else ""
-        where = "host" if cache and cache.on_host and not folder else options.cache.where
-        rows.append(("cache", where, held + (folder and f", in {folder}")))
+        held, folder = (cache.description, cache.index.folder) if isinstance(cache, ImageCache) else ("", "")
+        rows.append(("cache", "host" if cache and cache.on_host and not folder else options.cache.where, held))
     decoder, how = decoder_of(stats, not no_offload)
     if stats.decoders or stats.transforms:
         rows.append(("decode", str(device) if decoder == "gpu" else here, f"{decoder}: {how}"))
@@ -163,6 +161,10 @@ def evidence_of(outer: Engine, inners: Sequence[Engine] = ()) -> Evidence:
         out_of_sight=engine.source.description if type(engine.source) is OpaqueSource else "",
         has_cache=options.cache is not None,
         queued=total.queued,
+        is_cache_full=engine.parts is not None
+        and isinstance(cache := engine.parts.cache, ImageCache)
+        and cache.is_full,
+        has_read_ahead=total.guesses > 0,
         can_cache=_can_cache(engine),
         can_decode_on_gpu=is_on_gpu and options.decode == "cpu" and "libjpeg-turbo" in total.decoders,
     )

@@ -31,6 +31,7 @@ def test_the_first_epoch_is_read_ahead(found):
         (counts,) = found[kind]
         assert counts["guesses"] >= counts["right_guesses"] > 0.95 * files * COUNT, kind
         assert counts["cold"] < 0.5 * files * COUNT, kind
+    assert found["in bulk"][0]["right_guesses"] == COUNT - 80
     assert found["launched"][0]["cold"] < 0.5 * COUNT
 
 

@@ -19,6 +19,7 @@ from prefetch.readers.ahead import templates
 from prefetch.readers.ahead.files import FilesAhead
 from prefetch.readers.ahead.guesses import Guesses
 from prefetch.readers.ahead.seen import SeenFiles
+from prefetch.readers.ahead.verdict import Verdict
 
 COUNT = 150
 
@@ -53,7 +54,11 @@ def epoch(dataset, guesses, order):
 def test_a_few_samples_tell_the_files_of_the_rest(root, kind, shuffle, monkeypatch):
     """Storage is taken to be slow throughout, so no clock has a say."""
     monkeypatch.setattr(FilesAhead, "_judge", lambda *_: None)
-    monkeypatch.setattr(FilesAhead, "_timed", lambda self, *_: (self._turn_on(1), self.plan()))
+    monkeypatch.setattr("prefetch.readers.ahead.files.times_slept", itertools.count().__next__)
+    monkeypatch.setattr("prefetch.readers.ahead.files.SLOW", 1e-300)
+    monkeypatch.setattr(
+        "prefetch.readers.ahead.files.time", mock.Mock(perf_counter=time.perf_counter, thread_time=float)
+    )
     monkeypatch.setattr(templates, "time", mock.Mock(thread_time=float, monotonic=float))
     dataset, files = KNOWN[kind](root), 2 if "mask" in kind else 1
     torch.manual_seed(0)
@@ -155,6 +160,30 @@ def test_a_batch_sampler_may_yield_generators(root):
     batches = [iter(range(start, start + 10)) for start in range(0, 40, 10)]
     with CudaPrefetcher(DataLoader(Slow(KNOWN["list"](root)), batch_sampler=batches), "cpu") as loader:
         assert torch.cat([indices for _, indices in loader]).tolist() == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("first", "unaided", "aided", "a_file", "goes_on"),
+    [
+        (10, 10, 0.6, 20, True),
+        (0.3, 10, 0.6, 20, True),  # The first file happened to be quick.
+        (20, 20, 10, 20, True),  # Opening still takes its time.
+        (60, 60, 50, 10, True),  # The dataset also waits for something else.
+        (500, 16, 16, 16, False),  # The storage keeps nothing, and the first sample imported a library.
+        (2, 2, 2, 0, False),  # The files are quick, and the dataset sleeps.
+    ],
+)
+def test_the_verdict_does_not_rest_on_the_first_sample(first, unaided, aided, a_file, goes_on):
+    verdict, controls, is_on = Verdict(first / 1e3), 0, True
+    for sample in range(1, 1000):
+        is_control = verdict.wants_controls and sample % 6 == 0
+        controls += is_control
+        verdict.add(1, (unaided if is_control else aided) / 1e3, has_files=True, is_aided=not is_control)
+        if not (is_on := verdict.goes_on(sample, sample * a_file / 1e3)):
+            break
+    assert is_on == goes_on
+    assert is_on or sample < 200
+    assert controls < (1 if (first, aided) == (10, 0.6) else 60)
 
 
 def settled(fetcher, files):

@@ -60,6 +60,11 @@ def why_nothing_moves(transforms: Transforms) -> str:
 
 
 def decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
+    name, how = _decoder_of(stats, is_lazy)
+    return name, how + "; the cache gave the others" * ("cache" in stats.decoders and name != "cache")
+
+
+def _decoder_of(stats: BatchStats, is_lazy: bool) -> tuple[str, str]:
     decoders = stats.decoders - {"cache"}
     others = [name for name in _LIBRARIES if name in decoders]
     but = f"; some files by {' and '.join(_LIBRARIES[name] for name in others)}" if others else ""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,13 +23,13 @@ from ...epochs.schedule import Task
 from ...monitor.stats import BatchStats
 from .guesses import Guesses
 from .seen import SeenFiles
+from .verdict import SLOW, Verdict
 
 THREADS = 16  # They sleep most of the time. At 10 ms a file, they fetch 1,600 a second.
 MOST_BYTES, LARGEST_FILE = 256 << 20, 32 << 20
-_SLOW = 2e-4  # Seconds of waiting a sample, from which reading ahead can gain more than it costs.
 _TIMED_SAMPLES = 4
-_JUDGED_SAMPLES = 64
-_LONGEST_REST = 64  # Batches.
+_FIRST_REST, _LONGEST_REST = 256, 16384  # Samples, after it was on in vain.
+_CONTROL_EVERY = 6
 
 
 @dataclass
@@ -38,17 +38,7 @@ class _Planned:
     indices: Sequence[Any]
     first: int  # The number by which the threads know its first sample.
     asked: list[tuple[str, ...]]
-
-
-@dataclass
-class _Tally:
-    """Since the last verdict."""
-
-    fetched: tuple[int, int, float]  # The fetcher's counts at its start.
-    samples: int = 0
-    files: int = 0
-    asked: int = 0  # Of those samples' files.
-    blocked: float = 0.0
+    left: Container[int]  # The places that get no help, for comparison.
 
 
 class FilesAhead:
@@ -67,7 +57,8 @@ class FilesAhead:
         self._stats = BatchStats()
         self._epoch = -1
         self._to_time = 0  # Samples.
-        self._rest, self._next_rest = 0, 1  # Batches, after it was on in vain.
+        self._rest, self._next_rest = 0, _FIRST_REST
+        self._count = 1  # How many samples the dataset reads at once.
 
     @property
     def is_on(self) -> bool:
@@ -81,10 +72,10 @@ class FilesAhead:
     def start_batch(self, task: Task, stats: BatchStats) -> None:
         last, self._stats, self._task = self._stats, stats, task
         if self._fetcher is not None:
-            self._judge(last)
-        elif self._rest:
-            self._rest -= 1
-        elif last.blocked > _SLOW * last.samples > 0:
+            self._judge()
+        elif self._rest > 0:
+            self._rest -= last.samples
+        elif last.blocked > SLOW * last.samples > 0:
             self._turn_on(last.blocked / last.samples)
         if self._fetcher is None and task.epoch.serial != self._epoch:
             self._to_time, self._rest = _TIMED_SAMPLES, 0
@@ -95,31 +86,14 @@ class FilesAhead:
         self._fetcher = core().Fetcher(THREADS, MOST_BYTES, LARGEST_FILE)
         self._planned: list[_Planned] = []
         self._numbered, self._to_time = 1, 0
-        self._unaided = wait  # Seconds a sample, with nothing read ahead.
-        self._tally = _Tally(self._fetcher.counts())
+        self._verdict = Verdict(wait)
 
-    def _judge(self, last: BatchStats) -> None:
-        tally = self._tally
-        tally.samples += last.samples
-        tally.files += last.files
-        tally.blocked += last.blocked
-        if tally.samples < _JUDGED_SAMPLES:
-            return
-        self._tally = _Tally(self._fetcher.counts())
-        wait = tally.blocked / tally.samples
-        fetched, _, waited = (now - before for now, before in zip(self._tally.fetched, tally.fetched))
-        if 2 * tally.asked < tally.samples:  # What it sees meanwhile serves the next epoch.
-            self._unaided, is_useful = wait, tally.files > 0 and wait > _SLOW
-        elif fetched < _JUDGED_SAMPLES / 2:  # They were fetched earlier.
-            return
-        else:  # Some storage keeps nothing, so that the dataset waits all over again.
-            a_file = waited / fetched
-            is_useful = a_file > _SLOW / 2 and self._unaided - wait > min(self._unaided, a_file) / 4
-        if is_useful:
-            self._next_rest = 1
-        else:
+    def _judge(self) -> None:
+        fetched, _, fetching = self._fetcher.counts()
+        if not self._verdict.goes_on(fetched, fetching):
             self._fetcher = None
-            self._rest, self._next_rest = self._next_rest - 1, min(2 * self._next_rest, _LONGEST_REST)
+            if self._verdict.has_waited:  # Or else it would start again at once.
+                self._rest, self._next_rest = self._next_rest, min(4 * self._next_rest, _LONGEST_REST)
 
     def plan(self, after: int | None = None) -> None:
         """Asks for the files of the tasks that have come since. `after` a place in this batch, it guesses all again."""
@@ -130,7 +104,7 @@ class FilesAhead:
         for task in (self._task, *self._coming()):
             if (planned := known.get(id(task))) is None:
                 indices = self._indices_of(task)
-                planned = _Planned(task, indices, self._numbered, [()] * len(indices))
+                planned = _Planned(task, indices, self._numbered, [()] * len(indices), self._controls_in(len(indices)))
                 self._numbered += len(indices)
             if after is not None or id(task) not in known:
                 self._ask(planned, after + 1 if after is not None and task is self._task else 0)
@@ -142,9 +116,17 @@ class FilesAhead:
             return [task.index]
         return list(task.index) if type(task.index) in (list, tuple, range, np.ndarray, torch.Tensor) else []
 
+    def _controls_in(self, size: int) -> Container[int]:
+        if not self._verdict.wants_controls:
+            return ()
+        if self._count > 1:  # Only whole batches can be timed.
+            return () if self._numbered // max(size, 1) % _CONTROL_EVERY else range(size)
+        return range(-self._numbered % _CONTROL_EVERY, size, _CONTROL_EVERY)
+
     def _ask(self, planned: _Planned, start: int) -> None:
         for place in range(start, len(planned.indices)):
-            paths = self._guesses.of(planned.indices[place]) if self._guesses.are_trusted else ()
+            is_helped = self._guesses.are_trusted and place not in planned.left
+            paths = self._guesses.of(planned.indices[place]) if is_helped else ()
             if paths != planned.asked[place]:
                 self._stats.guesses += len(set(paths).difference(planned.asked[place]))
                 planned.asked[place] = paths
@@ -158,34 +140,30 @@ class FilesAhead:
         return self
 
     def __enter__(self) -> None:
-        if self._fetcher is None:
-            self._clocks = times_slept(), time.perf_counter() - time.thread_time()
-        else:
+        if self._fetcher is not None:
             self._fetcher.reach(self._planned[0].first + self._place)
-            self._opened = _opens.start()
+        # A whole batch is too dear to spend on finding out that it waits.
+        self._opened = _opens.start() if self._fetcher is not None or self._count > 1 else None
+        self._clocks = times_slept(), time.perf_counter() - time.thread_time()
 
     def __exit__(self, failure: type | None, *_: object) -> None:
+        (sleeps, idle), place, count = self._clocks, self._place, self._count
+        wait = time.perf_counter() - time.thread_time() - idle if times_slept() != sleeps else 0.0
+        paths = None if self._opened is None else _opens.stop(self._opened)
         if self._fetcher is None:
-            self._timed(self._place, self._count)
-            return
-        paths = _opens.stop(self._opened)
-        if failure is None:
-            self._watched(self._place, self._count, paths)
+            self._to_time -= count
+            if wait > SLOW * count > 0:
+                self._turn_on(wait / count)
+                self.plan(place + count - 1)
+        if self._fetcher is not None and paths is not None and failure is None:
+            self._watched(place, count, paths, wait)
 
-    def _timed(self, place: int, count: int) -> None:
-        self._to_time -= 1
-        sleeps, idle = self._clocks
-        wait = (time.perf_counter() - time.thread_time() - idle) / max(count, 1)
-        if wait > _SLOW and times_slept() != sleeps:
-            self._turn_on(wait)
-            self.plan(place + count - 1)
-
-    def _watched(self, place: int, count: int, paths: list[str]) -> None:
+    def _watched(self, place: int, count: int, paths: list[str], wait: float) -> None:
         planned, stats = self._planned[0], self._stats
         asked = [path for guess in planned.asked[place : place + count] for path in guess]
         stats.files += len(paths)
-        self._tally.asked += len(asked)
         stats.right_guesses += sum(map(set(paths).__contains__, asked))
+        self._verdict.add(count, wait, has_files=bool(paths), is_aided=bool(asked))
         each, odd = divmod(len(paths), max(count, 1))  # Of samples that are read together, in the order of opening.
         has_changed = False
         for at, index in enumerate([] if odd else planned.indices[place : place + count]):

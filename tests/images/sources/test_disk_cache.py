@@ -128,6 +128,8 @@ def test_spawned_workers_share_it(photos, tmp_path):
 def test_bad_settings_are_refused(tmp_path):
     with pytest.raises(ValueError, match='directory= is for Cache\\("disk"\\)'):
         Cache("host", directory=tmp_path)
+    with pytest.raises(ValueError, match="in that folder, give"):
+        CudaPrefetcher([1], "cpu", cache="./scratch")
     with pytest.raises(TypeError, match="a folder's path"):
         Cache("disk", directory=3)
     with pytest.raises(ValueError, match="arrays need no decoding"):
@@ -144,6 +146,8 @@ def test_runs_at_the_same_time_hold_one_copy(photos, tmp_path):
 def test_when_full_it_keeps_what_it_has(photos, tmp_path):
     assert run(photos, tmp_path, max_bytes=PIXELS // 2)[1] == []
     before = files_in(tmp_path)[1].read_bytes()
+    cache = Cache("disk", PIXELS // 2, directory=tmp_path)
+    assert "MB, full, in" in str(assert_matches_unwrapped(lambda: DataLoader(Own(photos), 4), cache=cache))
     assert 0.4 * PIXELS < len(before) <= PIXELS // 2
     assert run(photos, tmp_path, "own", 2, max_bytes=PIXELS // 2)[1] == []
     assert files_in(tmp_path)[1].read_bytes() == before

@@ -18,10 +18,10 @@ root, scratch = map(Path, sys.argv[1:])
 multiprocessing.set_start_method("fork")
 
 
-def case(make, epochs=1, delay=0.01, forgets=False, workers=1, **options):
+def case(make, epochs=1, delay=0.01, forgets=False, workers=1, size=40, **options):
     """The counts of each epoch, all of which start with a cold page cache."""
     slow_storage.start_cold(0)
-    loader, counts = DataLoader(make(root), 40, shuffle=True, num_workers=workers), []
+    loader, counts = DataLoader(make(root), size, shuffle=True, num_workers=workers), []
     want = [(epochs_of(loader, seed=epoch), generator_states()) for epoch in range(epochs)]
     with CudaPrefetcher(loader, "cpu", **options) as wrapped:
         for epoch in range(epochs):
@@ -38,11 +38,19 @@ class Sleeps(file_datasets.Wrapper):
         return super().__getitem__(index)
 
 
+class InBulk(file_datasets.Wrapper):
+    """As Hugging Face's datasets are read."""
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
 found = {kind: case(KNOWN[kind]) for kind in ("ImageFolder", "DataFrame", "mask", "cv2.imread")}
+found["in bulk"] = case(lambda root: InBulk(KNOWN["list"](root)), size=80)
 found["no workers"] = case(KNOWN["list"], workers=0)
 found["hashed"] = case(file_datasets.hashed, 2, workers=2)
 found["drawn"] = case(file_datasets.drawn, 2, 0.002)
-found["forgets"] = case(KNOWN["list"], 1, 0.005, forgets=True)
+found["forgets"] = case(KNOWN["list"], 1, 0.005, size=10, forgets=True)
 found["quick"] = case(lambda root: Sleeps(KNOWN["list"](root)), delay=0)
 found["off"] = case(KNOWN["list"], delay=0.001, read_files_ahead=False)
 for kind in ("ImageFolder", "mask", "cv2.imread"):

@@ -11,6 +11,8 @@ from .device import DeviceCache, unclaimed_bytes
 from .disk import Disk
 from .index import CacheIndex
 
+_SMALLEST_IMAGE = 1000
+
 
 class ImageCache:
     def __init__(
@@ -36,6 +38,17 @@ class ImageCache:
     def bytes(self) -> int:
         """What is allocated."""
         return self.index.used if self.on_device is None else len(self.on_device.pixels)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether an image of its usual size would not fit."""
+        index = self.index
+        return index.used + max(index.used // max(index.images, 1), _SMALLEST_IMAGE) > index.limit
+
+    @property
+    def description(self) -> str:
+        held = f"{self.images:,} images, {_machine.size_text(self.bytes)}"
+        return held + ", full" * self.is_full + (self.index.folder and f", in {self.index.folder}")
 
     def close(self) -> None:
         self.index.close()
