@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import shutil
@@ -124,8 +125,7 @@ def _read_all(files: Iterable[Path]) -> None:
 def _turns(loaders: dict[str, peers.Batches], turns: int, files: Iterable[Path] = ()) -> dict[str, list[float]]:
     """CPU seconds an image. Each turn is two batches, and starts and ends with the read-ahead full.
 
-    A virtual machine may drop idle files from the page cache and hand free memory back to its host, which makes their
-    next use many times dearer. So before each turn the `files` are read, and a gigabyte is written to and freed.
+    The `files` are read before each, since some virtual machines soon drop idle ones from the page cache.
     """
     times: dict[str, list[float]] = {name: [] for name in loaders}
     with contextlib.ExitStack() as stack:
@@ -136,7 +136,6 @@ def _turns(loaders: dict[str, peers.Batches], turns: int, files: Iterable[Path] 
         for _ in range(turns):
             for name, loader in loaders.items():
                 _read_all(files)
-                torch.ones(1 << (10 if TINY else 28))
                 before = settled_cpu_seconds(own=True)
                 next(loader), next(loader)
                 times[name].append((settled_cpu_seconds(own=True) - before) / (2 * BATCH))
@@ -154,6 +153,14 @@ def local(arguments: argparse.Namespace) -> None:
     dataset = photos(arguments.data, standard())
     loaders = {"off": peers.ours(dataset, 1, read_files_ahead=False), "on": peers.ours(dataset, 1)}
     _print("Local files", _turns(loaders, 10 * ROUNDS), "off")
+    count, least = BATCH * BATCH, {False: math.inf, True: math.inf}
+    for is_on in (False, True) * 10 * ROUNDS:  # Samples that cost next to nothing show what photos' noise hides.
+        loader = CudaPrefetcher(DataLoader(range(count), BATCH // 4, collate_fn=len), read_files_ahead=is_on)
+        started = time.process_time()
+        for _ in loader:
+            pass
+        least[is_on] = min(least[is_on], time.process_time() - started)
+    print(f"Being on adds {1e6 * (least[True] - least[False]) / count:.2f} microseconds a sample", flush=True)
 
 
 def _fill(root: Path, cache: Cache) -> None:
@@ -165,6 +172,7 @@ def _fill(root: Path, cache: Cache) -> None:
 
 def disk(arguments: argparse.Namespace) -> None:
     """Another process has filled the warm cache. All turns lie within the first epoch."""
+    ffcv = peers.ffcv(arguments.data, 1, "raw") if peers.is_installed("FFCV") else None
     for suffix in ("jpg", "png"):
         with tempfile.TemporaryDirectory(dir=arguments.out) as scratch:
             root = _write(arguments.data, Path(scratch), suffix)
@@ -172,22 +180,24 @@ def disk(arguments: argparse.Namespace) -> None:
             filler = multiprocessing.get_context("fork").Process(target=_fill, args=(root, warm))
             filler.start()
             filler.join()
-            os.sync()
             folder, times = ImageFolder(root, standard()), dict[str, list[float]]()
             files = [*root.glob("*/*"), *Path(scratch).glob("warm/*/*")]
-            if peers.is_installed("FFCV"):
-                next(peers.ffcv(arguments.data, 1, "raw"))
+            if ffcv is not None:
+                next(ffcv)
                 files.append(peers.ffcv_file("raw"))
+            os.sync()
             for _ in range(ROUNDS):
                 loaders = {"warm": peers.ours(folder, 1, cache=warm), "stock": peers.stock(folder, 1)}
                 loaders["warm, own dataset"] = peers.ours(Table(root), 1, cache=warm)
                 loaders |= {"no cache": peers.ours(folder, 1), "filling": peers.ours(folder, 1, cache=new)}
-                if peers.is_installed("FFCV"):
-                    loaders["FFCV, raw pixels"] = peers.ffcv(arguments.data, 1, "raw")
+                loaders["warm, no worker"] = peers.ours(folder, 0, cache=warm)
+                if ffcv is not None:  # It outlasts the round, since it takes half a minute to compile.
+                    loaders["FFCV, raw pixels"] = (batch for batch in ffcv)
                 for name, seconds in _turns(loaders, 3, files).items():
                     times.setdefault(name, []).extend(seconds)
                 shutil.rmtree(Path(scratch, "new"))
             _print(suffix, times, "warm")
+            _print(suffix, times, "warm, no worker")
             _print(suffix, {name: times[name] for name in ("filling", "no cache")}, "no cache")
 
 

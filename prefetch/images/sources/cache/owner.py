@@ -43,7 +43,7 @@ class ImageCache:
     def is_full(self) -> bool:
         """Whether an image of its usual size would not fit."""
         index = self.index
-        return index.used + max(index.used // max(index.images, 1), _SMALLEST_IMAGE) > index.limit
+        return index.used + max(index.used // max(index.images, 1), _SMALLEST_IMAGE) > index.limit > 0
 
     @property
     def description(self) -> str:
