@@ -202,8 +202,8 @@ def _meddled(made, loader):
 
 def _wrapped(made, root, images, options):
     loader = _loader(made, root, images)
-    if options["cache"] == "disk":
-        options = {**options, "cache": Cache("disk", directory=root.parent)}
+    if options["cache"] == "disk":  # Beside `root`, it would pass for one of the ImageFolder's classes.
+        options = {**options, "cache": Cache("disk", directory=root)}
     with _meddled(made, loader), CudaPrefetcher(loader, made.device, **options) as prefetcher:
         got = _two_epochs(prefetcher)
         return got, not isinstance(got, Exception) and bool(prefetcher.plan().offloaded)
