@@ -177,14 +177,14 @@ def test_their_transforms_are_offloaded(tmp_path, monkeypatch, name, where, devi
 
 @pytest.mark.parametrize("name", ["GIF", "WEBP", "PNG", "TIFF", "MPO"])
 def test_later_frames_follow_as_ever(tmp_path, name):
-    frames = [picture(20, 30, seed) for seed in range(3)]
+    frames = [picture(20, 30, seed) for seed in range(2 if name == "MPO" else 3)]  # Pillow 11 cannot read a third.
     frames[0].save(tmp_path / "film", name, save_all=True, append_images=frames[1:])
     time.sleep(0.05)
 
     class Frames(Inspects):
         def __getitem__(self, index):
             with Image.open(tmp_path / "film") as film:
-                return [film.seek(frame) or np.array(film.convert("RGB")) for frame in (0, 1, 2, 0)]
+                return [film.seek(frame) or np.array(film.convert("RGB")) for frame in (*range(len(frames)), 0)]
 
     assert_matches_unwrapped(lambda: DataLoader(Frames([0], None)), epochs=3, cache=Cache("disk", directory=tmp_path))
 
