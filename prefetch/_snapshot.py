@@ -8,12 +8,14 @@ knows nothing of files, the environment, or the globals of installed libraries.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import heapq
 import io
 import itertools
 import mmap
 import operator
+import os
 import pickle
 import random
 import zlib
@@ -66,10 +68,23 @@ def _is_mapped(values: Any) -> bool:
 
 
 def _look_at_array(values: np.ndarray) -> list[Any]:
-    if _is_mapped(values):  # Reading it would go to the disk.
-        return [*values.shape]
+    return [*values.shape] if _is_mapped(values) else _look_at_values(values)  # Reading a map would go to the disk.
+
+
+def _look_at_values(values: np.ndarray) -> list[Any]:
     some = values if values.nbytes <= _WHOLE_BYTES else values.flat[:: values.size // _SAMPLED_VALUES | 1]
     return [*values.shape, zlib.crc32(some.tobytes())]
+
+
+def _look_at_file(values: np.ndarray) -> list[Any]:
+    """For a map. A write through it changes the file's time only if that page was clean."""
+    owner: Any = values
+    while isinstance(owner.base, np.ndarray) and not getattr(owner, "filename", None):
+        owner = owner.base
+    changed = None
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # It may have no file, or none any more.
+        changed = os.stat(owner.filename).st_mtime_ns
+    return [changed, *(_look_at_values(values) if values.flags.writeable else values.shape)]
 
 
 def _look_at_tensor(tensor: torch.Tensor) -> list[Any]:
@@ -105,8 +120,9 @@ def _bytes_in(value: Any) -> int:
 
 
 class Snapshot:
-    def __init__(self, *roots: Any, most_bytes: float = _MOST_BYTES) -> None:
-        self._roots, self._most_bytes = roots, most_bytes
+    def __init__(self, *roots: Any, most_bytes: float = _MOST_BYTES, copies_maps: bool = False) -> None:
+        """Workers share a memory map's file. With `copies_maps`, an edit to that puts a copy out of date too."""
+        self._roots, self._most_bytes, self._copies_maps = roots, most_bytes, copies_maps
         self._ignored: set[int] = set()
         self._walk()
 
@@ -153,7 +169,8 @@ class Snapshot:
             is_shared = value.is_cpu and value.layout == torch.strided and value.is_shared()
             seen, look, parts = self._shared if is_shared else seen, _look_at_tensor, []
         elif isinstance(value, np.ndarray):
-            look, parts = _look_at_array, value.ravel().tolist() if value.dtype.hasobject else []
+            look = _look_at_file if self._copies_maps and _is_mapped(value) else _look_at_array
+            parts = value.ravel().tolist() if value.dtype.hasobject else []
             parts += [value.mask] if isinstance(value, np.ma.MaskedArray) else []
         elif isinstance(value, (_C_DATA, bytearray, array.array, io.BytesIO)):
             seen, look, parts = self._shared if isinstance(value, _C_DATA) else seen, _look_at_buffer, []

@@ -52,7 +52,7 @@ class CachedRows:
         self.on_host = device.type == "cpu"
         self.bytes = self.table.bytes
         self._originals = columns_of(dataset)
-        self._snapshot = Snapshot(self._originals, most_bytes=math.inf)
+        self._snapshot = Snapshot(self._originals, most_bytes=math.inf, copies_maps=True)
 
     def holds(self, dataset: Any) -> bool:
         return list(map(id, columns_of(dataset))) == list(map(id, self._originals)) and not self._snapshot.is_edited()

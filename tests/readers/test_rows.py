@@ -3,6 +3,7 @@
 import collections
 import itertools
 import multiprocessing
+import os
 import pickle
 
 import numpy as np
@@ -125,6 +126,23 @@ def test_awkward_columns_just_work_and_are_not_copied(tmp_path, device):
         ]
         for name, column in {**columns, **frame}.items():
             assert batch[name].tolist() == column.tolist()
+
+
+@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_cached_memory_map_is_copied_again_only_after_an_edit(tmp_path, mode, where, device):
+    np.save(path := tmp_path / "rows.npy", np.zeros((20, 2), np.int64))
+    os.utime(path, (0, 0))
+    rows = np.load(path, mmap_mode=mode)
+    with CudaPrefetcher(DataLoader(ArrayDataset(rows[:, 1]), 20), device, cache=where) as loader:
+        caches = []
+        for value in (0, 0, 7, 8):
+            if value:
+                (rows if mode == "r+" else np.load(path, mmap_mode="r+"))[3] = value
+                os.utime(path, (0, value * (mode == "r")))  # A page that is dirty already leaves the time as it is.
+            assert [batch[0][3].item() for batch in loader] == [value]
+            caches.append(loader._engine.parts.cache)
+    assert caches[0] is caches[1]
 
 
 def test_a_memory_map_reaches_workers_by_name(tmp_path):
