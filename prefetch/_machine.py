@@ -123,7 +123,7 @@ def free_memory() -> int:
     """This rank's share of the bytes that are left, on the machine and in the job or the container."""
     words = _words(Path("/proc/meminfo"))
     free = int(words[words.index("MemAvailable:") + 1]) * 1024
-    return min([free, *(left for folder in _cgroups("memory") for left in _memory_left(folder))]) // _launch()[0]
+    return min([free, *(left for folder in _cgroups("memory") for left in _memory_left(folder))]) // ranks_here()
 
 
 def free_bytes(device: torch.device) -> int:

@@ -15,12 +15,11 @@ from .record.augment import Augment
 from .record.pauses import Pauses
 from .record.recorder import Recorder, Settings, Stack, active
 from .record.tensor.padded_batches import NewBatches
-from .record.torchvision.datasets import KnownDataset, has_arrays, is_known
+from .record.torchvision.datasets import KnownDataset, Watched, has_arrays, is_known
 from .record.torchvision.whole_batches import WholeBatches
 from .run.device import DIFFERS
 from .run.either import EitherBackend
 from .setup import ImageSetup
-from .sources.cache.reader import CacheReader
 from .sources.files import Files
 
 
@@ -54,12 +53,10 @@ class ImageLoading:
         options = setup.options
         self._setup = setup
         self._augment = None if options.augment is None else Augment(options.augment)
-        cache = (
-            None if setup.cache is None or options.cache is None else CacheReader(setup.cache, options.cache.max_side)
-        )
+        cache, max_side = (setup.cache, options.cache.max_side) if options.cache else (None, None)
         if cache is not None:
             hooks.import_formats()
-        self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache)
+        self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache, max_side=max_side)
         settings = Settings(
             setup.no_offload,
             setup.exact,
@@ -74,28 +71,22 @@ class ImageLoading:
         self._has_seen_images = False
         self._reaches_cache = True  # Whether this batch is finished where the cache keeps its pixels.
         self._whole_batches: WholeBatches | None = None
-        self.has_whole_batches_of_files = False
 
-    def indexed(self, dataset: Any) -> Any:
+    def indexed(self, dataset: Any, watched: Watched) -> Any:
         """What to index in the dataset's place. It also finds out whether whole batches can be made at once."""
         cache = self._files.cache
         if not (has_arrays(dataset) if cache is None else is_known(dataset)):
             return dataset
-        known = KnownDataset(dataset, cache)
+        known = KnownDataset(dataset, cache, watched)
         if self._augment is None and not self._setup.no_offload:
             self._whole_batches = WholeBatches(known, self._setup.draws, self._setup.backend.needs_no_calls)
         if cache is None:
             return dataset
-        cache.has_only_photos, self._known = True, known
-        self.has_whole_batches_of_files = self._whole_batches is not None and not has_arrays(dataset)
+        cache.has_only_photos = True
         return known
 
-    def look_at(self, index: Any) -> None:
-        """Asks the storage what whole_batch() would for this sample."""
-        self._known.look_at(index)
-
     def is_cached(self, path: str) -> bool:
-        return self._files.cache is not None and self._files.cache.has(path)
+        return self._files.cache is not None and self._files.cache.keeper.has(path)
 
     def whole_batch(self, indices: Sequence[int]) -> Any:
         """What default_collate would make of these samples, if there is a quicker way to it, else None."""

@@ -19,6 +19,7 @@ from ..transport.following import Follower
 
 _MOST_SHOWN, _MOST_KEPT = 6, 64  # Loaders.
 _MOST_REASONS = 3
+_A_BRIEF_TRY = 128  # Files. Any one wait starts the reading ahead for about as many.
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Record:
             lines.append(f"  The GPU did not take them: {follower.why_on_host}.")
         if "gpu" in meter.total.decoders:
             lines.append("  The GPU decoded the JPEGs.")
+        if meter.total.right_guesses > max(meter.total.samples / 2, _A_BRIEF_TRY):
+            lines.append(f"  {meter.total.right_guesses:,} files were read ahead.")
         if self.cache:
             lines.append(f"  {self.cache}")
         return lines + [f"  {note[0].upper()}{note[1:]}" for note in list(self.notes)[:_MOST_REASONS]]

@@ -128,8 +128,8 @@ class Source:
         """Refuses, at construction, the options that can never work."""
         if self.options.on_error == "replace":
             raise ValueError(
-                'on_error="replace" needs a DataLoader over a map-style dataset: a stream cannot go on after it has '
-                "raised. Catch the error inside the stream."
+                'on_error="replace" needs a DataLoader over a map-style dataset, and a StatefulDataLoader also needs '
+                "seed=. Any other loader cannot go on after it has raised, so catch the error inside your dataset."
             )
         if self.options.cache is not None and not self.is_by_sample:
             raise ValueError("cache= needs a DataLoader, so that it can see the dataset open its files")

@@ -81,10 +81,10 @@ class MapReader(SampleReader):
 
     def start(self, worker: int | None = None, before_sample: Callable[[int], None] | None = None) -> None:
         super().start(worker, before_sample)
-        self._indexed = self._loading.indexed(self.dataset)
         self._ahead = self.seen_files and FilesAhead(
             self.dataset, self.seen_files, self.coming, self._loading.is_cached, is_batched=self._is_batched
         )
+        self._indexed = self._loading.indexed(self.dataset, self._ahead.watched if self._ahead else iter)
 
     def _watch(self, place: int, count: int = 1) -> contextlib.AbstractContextManager[None]:
         return self._ahead.watch(place, count) if self._ahead and self._ahead.is_watching else NOTHING
@@ -112,12 +112,6 @@ class MapReader(SampleReader):
                 self.dataset.set_epoch(epoch.number)
 
     def _whole_batch(self, task: Task, stats: BatchStats) -> Any:
-        if self._ahead and self._ahead.is_watching and self._loading.has_whole_batches_of_files:
-            if not self._ahead.is_on:
-                with self._watch(0), contextlib.suppress(Exception):
-                    self._loading.look_at(task.index[0])
-            if self._ahead.is_on:  # It would wait for each file's status in turn.
-                return None
         started, itemised = time.perf_counter(), stats.itemised()
         batch = self._loading.whole_batch(task.index)
         if batch is not None:

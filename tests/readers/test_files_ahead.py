@@ -33,6 +33,7 @@ def test_the_first_epoch_is_read_ahead(found):
         assert counts["cold"] < 0.5 * files * COUNT, kind
     assert found["in bulk"][0]["right_guesses"] == COUNT - 80
     assert found["launched"][0]["cold"] < 0.5 * COUNT
+    assert "files were read ahead" in found["launched"][0]["text"]
 
 
 def test_the_second_epoch_is_read_ahead_by_other_workers_than_saw_the_first(found):
@@ -60,10 +61,18 @@ def test_the_report_has_the_wait_and_the_guesses(found):
     assert f"{on['guesses']} read ahead, {on['right_guesses']} of them rightly guessed" in on["text"]
 
 
+def test_a_batch_that_is_only_partly_in_the_cache_counts_each_file_once(found):
+    (counts,) = found["mostly cached"]
+    assert COUNT >= counts["guesses"] >= counts["right_guesses"] > 0.9 * COUNT
+
+
 def test_a_hit_in_the_cache_opens_no_file_and_its_status_is_fetched_ahead(found):
     for kind, files in {"ImageFolder": 1, "mask": 2, "cv2.imread": 1}.items():
         assert found[f"filling {kind}"][0]["cold"] < 0.75 * 2 * files * COUNT, kind
         (counts,) = found[f"cached {kind}"]
         assert (counts["opens"], counts["opens ahead"]) == (0, 0), kind
-        assert counts["stats"] <= files * COUNT + 1, kind
+        # A batch that is made at once also records its first sample, and the first use compares sixteen more.
+        again = COUNT // 40 + 16 if kind == "ImageFolder" else 0
+        assert counts["stats"] - (files * COUNT + again) in (0, 1), kind
+        assert counts["guesses"] >= counts["right_guesses"] > 0.9 * files * COUNT, kind
         assert counts["cold"] < 0.5 * files * COUNT, kind

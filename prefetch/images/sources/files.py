@@ -12,7 +12,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin, MpoImagePlugin
@@ -22,9 +22,10 @@ from .._private import can_defer_pillow
 from ..model.shortcut import Shortcut
 from ..model.source import ImageSource
 from ..model.unhooked import Unhooked
+from .cache.index import CacheIndex
 from .cache.reader import CacheReader
 from .decoding import Decoding
-from .jpeg import Jpeg, has_window_decoder, is_surely_upright, sample_jpeg
+from .jpeg import Jpeg, decodes_as_pillow, has_window_decoder, is_surely_upright
 from .opened import READ_AT_ONCE, Contents, TooLarge, loads_as_usual
 
 # Takes a file's bytes, and whether even a grey one is to give three channels. It gives None for a file of another
@@ -50,20 +51,16 @@ def _openers(on_gpu: bool) -> dict[type[ImageFile.ImageFile], Opener]:
 
 
 class Files:
-    def __init__(self, *, lazy: bool, on_gpu: bool, cache: CacheReader | None) -> None:
-        self.cache = cache
+    def __init__(self, *, lazy: bool, on_gpu: bool, cache: CacheIndex | None, max_side: int | None) -> None:
         self.is_lazy = self._may_be_lazy = lazy and can_defer_pillow()
         self._openers = _openers(on_gpu)
         self._decoding = Decoding()
         self._failure: tuple[Exception, str] | None = None
-        if cache is not None and self.may_decode:
-            cache.quickly = self._for_the_cache
+        self.cache = None if cache is None else CacheReader(cache, max_side, self._decoding, self._for_the_cache)
 
     def start_batch(self, stats: BatchStats, *, is_paused: bool) -> None:
         self.is_lazy = self._may_be_lazy and not is_paused
         self._decoding.stats, self._decoding.is_reading = stats, True
-        if self.cache is not None:
-            self.cache.keeper.stats = stats
 
     def end_batch(self) -> None:
         self._decoding.is_reading = False
@@ -163,7 +160,7 @@ class Files:
         return source.as_array(blue_first=blue_first)
 
     def _for_the_cache(self, data: bytes, is_accepted: bool) -> np.ndarray | None:
-        source = Jpeg.of(data, True, self._decoding)
+        source = Jpeg.of(data, True, self._decoding) if self.may_decode else None
         if source is None or not (is_accepted or _is_surely_accepted(source)):
             return None
         return source.as_array() if _FILLING.allows("", _decoding_fault) else None
@@ -175,9 +172,7 @@ def _is_surely_accepted(source: ImageSource) -> bool:
 
 
 def _decoding_fault() -> str:
-    data = sample_jpeg()
-    source: Any = Jpeg.of(data, True, Decoding())
-    is_same = source.as_array().tobytes() == JpegImagePlugin.JpegImageFile(io.BytesIO(data)).tobytes()
+    is_same = decodes_as_pillow(lambda data: cast(Jpeg, Jpeg.of(data, True, Decoding())).as_array())
     return "" if is_same else "our JPEG decoder gives other pixels than Pillow's"
 
 

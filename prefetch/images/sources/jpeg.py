@@ -56,6 +56,11 @@ def sample_jpeg() -> bytes:
     return file.getvalue()
 
 
+def decodes_as_pillow(decode: Callable[[bytes], Any]) -> bool:
+    """`decode` gives an array of height x width x RGB."""
+    return decode(data := sample_jpeg()).tobytes() == jpeg_factory(io.BytesIO(data)).tobytes()
+
+
 def _segments(data: bytes | bytearray) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each one up to the scan's own, as far as these bytes go."""
     at, marker = 2, 0

@@ -25,6 +25,7 @@ _USUAL_STARTS = [
     )
 ]
 _LOADING = ("load_prepare", "load_read", "load_seek", "load_end")
+_OPENING = ("__init__", "_open", "load", "convert", *_LOADING)
 _END_OF_JPEG = b"\xff\xd9"
 
 _checked_openers: list[Any] = [None, False]
@@ -32,7 +33,7 @@ _checked_openers: list[Any] = [None, False]
 
 @functools.cache
 def _opening(loader: Any) -> StockCode:
-    jpeg = JpegImagePlugin.JpegImageFile, "__init__", "_open", "load", "convert", *_LOADING
+    jpeg = JpegImagePlugin.JpegImageFile, *_OPENING
     return StockCode(loader, (Image, "open"), (JpegImagePlugin, "jpeg_factory"), jpeg, *PILLOW_DECODING)
 
 
@@ -60,7 +61,7 @@ def loads_as_usual(image: ImageFile.ImageFile) -> bool:
 
 @functools.cache
 def _opening_and_loading(kind: type) -> StockCode:
-    return StockCode((kind, "__init__", "_open", "load", "convert", *_LOADING), (Image.DECODERS, *Image.DECODERS))
+    return StockCode((kind, *_OPENING), (Image.DECODERS, *Image.DECODERS))
 
 
 def opener_of(name: str) -> str:

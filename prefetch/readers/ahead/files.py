@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,11 +58,8 @@ class FilesAhead:
         self._epoch = -1
         self._to_time = 0  # Samples.
         self._rest, self._next_rest = 0, _FIRST_REST
+        self._counted = 0  # The places of this batch. They are gone through again if a whole batch fails.
         self._count = 1  # How many samples the dataset reads at once.
-
-    @property
-    def is_on(self) -> bool:
-        return self._fetcher is not None
 
     @property
     def is_watching(self) -> bool:
@@ -70,7 +67,7 @@ class FilesAhead:
         return self._to_time > 0 or self._fetcher is not None
 
     def start_batch(self, task: Task, stats: BatchStats) -> None:
-        last, self._stats, self._task = self._stats, stats, task
+        last, self._stats, self._task, self._counted = self._stats, stats, task, 0
         if self._fetcher is not None:
             self._judge()
         elif self._rest > 0:
@@ -139,6 +136,15 @@ class FilesAhead:
         self._place, self._count = place, count
         return self
 
+    def watched(self, items: Sequence[str]) -> Iterator[str]:
+        """Each stands for one of the batch's samples, which is being read until the next is asked for."""
+        place = 0
+        while place < len(items) and self.is_watching:
+            with self.watch(place):
+                yield items[place]
+            place += 1
+        yield from items[place:]
+
     def __enter__(self) -> None:
         if self._fetcher is not None:
             self._fetcher.reach(self._planned[0].first + self._place)
@@ -155,7 +161,8 @@ class FilesAhead:
             if wait > SLOW * count > 0:
                 self._turn_on(wait / count)
                 self.plan(place + count - 1)
-        if self._fetcher is not None and paths is not None and failure is None:
+        if self._fetcher is not None and paths is not None and failure is None and place >= self._counted:
+            self._counted = place + count
             self._watched(place, count, paths, wait)
 
     def _watched(self, place: int, count: int, paths: list[str], wait: float) -> None:

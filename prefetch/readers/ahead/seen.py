@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Sequence
 
+from ..._file_lock import FileLock
 from ..._shared_file import SharedFile
 
 _SLOT = struct.Struct("<QI")  # A record's place and its room.
@@ -21,6 +22,7 @@ _LONGEST = 1 << 16
 class SeenFiles:
     def __init__(self) -> None:
         self._file = SharedFile.create("prefetch-files", 0)
+        self._lock = FileLock()
 
     def _slot(self, index: int) -> tuple[int, int]:
         return _SLOT.unpack(os.pread(self._file.fd, _SLOT.size, index * _SLOT.size).ljust(_SLOT.size, b"\0"))
@@ -41,12 +43,10 @@ class SeenFiles:
             if len(record) <= room:
                 os.pwrite(fd, record.ljust(room, b"\0"), at)
                 return
-            os.lockf(fd, os.F_LOCK, 0)
-            try:
-                os.pwrite(fd, record, at := max(os.fstat(fd).st_size, _SLOTS * _SLOT.size))
-            finally:
-                os.lockf(fd, os.F_ULOCK, 0)
-            os.pwrite(fd, _SLOT.pack(at, len(record)), index * _SLOT.size)
+            with self._lock.held(fd) as is_held:
+                if is_held:
+                    os.pwrite(fd, record, at := max(os.fstat(fd).st_size, _SLOTS * _SLOT.size))
+                    os.pwrite(fd, _SLOT.pack(at, len(record)), index * _SLOT.size)
 
     def close(self) -> None:
         self._file.close()

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin, WebPImagePlugi
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision import transforms as v1
+from torchvision.io import ImageReadMode, read_image
 
 from prefetch import Cache, CudaPrefetcher
 from prefetch.images.sources.cache import encoded, formats
@@ -50,7 +51,7 @@ def variants(name):
         yield "RGBA", {"lossless": True}
 
 
-def write(root, name):
+def write(root, name, size=(37, 52)):
     """Those that this Pillow can also read."""
     paths = []
     for number, (mode, settings) in enumerate(variants(name)):
@@ -58,9 +59,9 @@ def write(root, name):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                image = picture(37, 52, number).convert("L" if mode in ("I;16", "F") else "RGB").convert(mode)
+                image = picture(*size, number).convert("L" if mode in ("I;16", "F") else "RGB").convert(mode)
                 if mode.endswith("A"):
-                    image.putalpha(picture(37, 52, 99, "L"))
+                    image.putalpha(picture(*size, 99, "L"))
                 image.save(path, **{"format": name, **settings})
                 Image.open(io.BytesIO(path.read_bytes())).load()
         except (OSError, ValueError, KeyError):
@@ -103,6 +104,50 @@ def test_a_later_run_decodes_nothing_and_sees_what_pillow_gives(tmp_path, name, 
     for _ in range(2):
         plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 4, collate_fn=list), cache=cache)
     assert plan.decoder == "cache"
+
+
+@pytest.mark.parametrize("name", ["JPEG", "PNG", "WEBP", "TIFF", "BMP"])
+def test_so_it_does_at_a_photos_size(tmp_path, name):
+    """Pillow then reads in blocks, and writes several strips or chunks."""
+    dataset, cache = Inspects(write(tmp_path, name, (375, 501)), OPENERS["path"]), Cache("disk", directory=tmp_path)
+    for _ in range(2):
+        plan = assert_matches_unwrapped(lambda: DataLoader(dataset, 4, collate_fn=list), cache=cache)
+    assert plan.decoder == "cache"
+
+
+@pytest.mark.parametrize("where", ["host", "disk"])
+def test_a_file_that_cannot_be_kept_is_not_tried_again(tmp_path, monkeypatch, where):
+    """Its EXIF follows the pixels, so only loading finds it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    picture(37, 52).save(path := tmp_path / "a.png")
+    tags, data = io.BytesIO(), path.read_bytes()
+    PngImagePlugin.putchunk(tags, b"eXIf", exif(6).tobytes()[6:])
+    path.write_bytes(data[:-12] + tags.getvalue() + data[-12:])
+    tries, decoded = [], formats.decoded
+    monkeypatch.setattr(formats, "decoded", lambda *args: tries.append(args) or decoded(*args))
+    dataset = Inspects([path], OPENERS["path"])
+    plan = assert_matches_unwrapped(lambda: DataLoader(dataset, collate_fn=list), epochs=3, cache=where)
+    assert (len(tries), plan.decoder) == (1, "pillow")
+
+
+@pytest.mark.filterwarnings("ignore:.*(max_side shrinks|deprecated)")
+@pytest.mark.parametrize("profile", [b"", b"odd"])
+@pytest.mark.parametrize("read", ["Image.open", "cv2.imread"])
+def test_max_side_adds_no_value_to_a_mask_in_a_lossless_webp(tmp_path, read, profile):
+    library, function = (Image, "open") if read == "Image.open" else (pytest.importorskip("cv2"), "imread")
+    mask = Image.fromarray(np.random.default_rng(0).choice(np.uint8([0, 80, 255]), (37, 52)))
+    for name, settings in (("mask", {"lossless": True}), ("photo", {})):
+        mask.save(tmp_path / f"{name}.webp", icc_profile=profile, **settings)
+
+    class Reads(Inspects):
+        def __getitem__(self, index):
+            return [np.array(getattr(library, function)(str(tmp_path / f"{name}.webp"))) for name in ("mask", "photo")]
+
+    with CudaPrefetcher(DataLoader(Reads([0], None)), "cpu", cache=Cache("host", max_side=26)) as cached:
+        for (small, photo), *_ in epochs_of(cached, 2):
+            assert small.unique().tolist() == [0, 80, 255]
+            filtered = Image.open(tmp_path / "photo.webp").resize((26, 18), Image.Resampling.BICUBIC)
+            assert np.array_equal(photo[0, ..., 1], np.array(filtered)[..., 1])
 
 
 @pytest.mark.filterwarnings("ignore:.*max_side shrinks")
@@ -270,3 +315,31 @@ def test_opencv_has_entries_of_its_own_for_each_flag(tmp_path, name):
     for _ in range(2):
         plan = assert_matches_unwrapped(lambda: DataLoader(Reads(paths, None)), cache=Cache("disk", directory=tmp_path))
     assert plan.decoder == "cache"
+
+
+class ByTorchvision(Inspects):
+    def __getitem__(self, index):
+        modes = ImageReadMode.UNCHANGED, ImageReadMode.GRAY, ImageReadMode.RGB
+        images = [read_image(str(self.paths[index]), mode) for mode in modes]
+        found = [(image.clone(), image.stride()) for image in images]
+        for image in images:  # Which must not reach the cache.
+            image.zero_()
+        return found
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchvision_has_entries_of_its_own_for_each_mode(tmp_path):
+    paths = write(tmp_path, "PNG", (120, 161))[:5]
+    picture(120, 161).save(tmp_path / "a.jpg", progressive=True)
+    dataset = ByTorchvision([*paths, tmp_path / "a.jpg"], None)
+    for _ in range(2):
+        plan = assert_matches_unwrapped(lambda: DataLoader(dataset, None), cache=Cache("disk", directory=tmp_path))
+    assert plan.decoder == "cache"
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_device_cache_says_what_it_cannot_keep(tmp_path):
+    dataset = ByTorchvision(write(tmp_path, "PNG")[:2], None)
+    with pytest.warns(UserWarning, match='only plain JPEGs. Use cache="host"'):
+        assert_matches_unwrapped(lambda: DataLoader(dataset, None), "cuda", 2, cache="device")

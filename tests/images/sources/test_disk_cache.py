@@ -28,8 +28,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision import datasets
 from torchvision import transforms as v1
 
-from prefetch import ArrayDataset, Cache, CudaPrefetcher, _core
-from prefetch.images.sources.cache import disk, encoded, formats, locks, reader
+from prefetch import ArrayDataset, Cache, CudaPrefetcher, _core, _file_lock
+from prefetch.images.sources.cache import disk, encoded, formats, reader
 
 PIXELS = sum(3 * 500 * (375 - number) for number in range(12))  # Of the `photos`.
 STORED = Path(__file__).parents[2] / "states" / "disk-cache-1"
@@ -375,7 +375,7 @@ def test_a_suspended_run_does_not_hold_up_the_others(photos, tmp_path, monkeypat
         has_lock.set()
         signal.pause()
 
-    monkeypatch.setattr(locks, "PATIENCE", 0.05)
+    monkeypatch.setattr(_file_lock, "PATIENCE", 0.05)
     holder = start(hold)
     try:
         assert has_lock.wait(60)

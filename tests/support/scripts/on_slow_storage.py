@@ -56,9 +56,12 @@ found["off"] = case(KNOWN["list"], delay=0.001, read_files_ahead=False)
 for kind in ("ImageFolder", "mask", "cv2.imread"):
     found[f"filling {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
     found[f"cached {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
-with launched():
+for path in sorted(root.glob("images/*/*"))[::20]:
+    path.touch()
+found["mostly cached"] = case(KNOWN["ImageFolder"], cache=Cache("disk", directory=scratch))
+with launched() as summary:
     loader = DataLoader(KNOWN["ImageFolder"](root), 40, num_workers=1)
     slow_storage.start_cold(0.01)
     list(loader)
-    found["launched"] = [slow_storage.counts()]
+    found["launched"] = [{**slow_storage.counts(), "text": summary()}]
 print(json.dumps(found))

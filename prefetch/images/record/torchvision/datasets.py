@@ -6,8 +6,7 @@ are read as they are now and nothing of them is kept.
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,9 @@ from ...sources.cache.reader import CacheReader
 from ...sources.memory import ArrayBatch
 from ...sources.opened import opens_as_usual
 from ..pillow.lazy_images import lazy_image
+
+# Gives a batch's paths back one by one. Whatever the taker does with each counts as reading that sample.
+Watched = Callable[[Sequence[str]], Iterable[str]]
 
 _LOADERS = (folder.default_loader, folder.pil_loader)
 
@@ -77,8 +79,8 @@ def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> 
 class KnownDataset:
     """Nothing about the dataset is remembered, so an edit to it shows as soon as it would unwrapped."""
 
-    def __init__(self, dataset: Any, cache: CacheReader | None) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, cache: CacheReader | None, watched: Watched) -> None:
+        self._dataset, self._watched = dataset, watched
         self._cache, self._max_side = cache, None if cache is None else cache.max_side
 
     def __len__(self) -> int:
@@ -96,12 +98,6 @@ class KnownDataset:
         if dataset.transform is not None:
             image = dataset.transform(image)
         return image, target if dataset.target_transform is None else dataset.target_transform(target)
-
-    def look_at(self, index: Any) -> None:
-        """Asks for the status of this sample's file, as all_at_once() would."""
-        dataset, index = _leaf_at(self._dataset, index)
-        if _is_folder(dataset):
-            os.stat(dataset.samples[index][0])
 
     def rows_of(self, indices: Sequence[int]) -> tuple[Any, np.ndarray] | None:
         """The dataset within any Subsets, and these samples' rows in it."""
@@ -125,7 +121,7 @@ class KnownDataset:
         if not opens_as_usual(dataset.loader):
             return None
         paths, labels = zip(*[dataset.samples[row] for row in rows.tolist()])
-        images = self._cache.all_as_rgb(paths)
+        images = self._cache.all_as_rgb(self._watched(paths))
         if images is None or (self._cache.index.on_host and is_oversized((images.heights * images.widths).mean(), 0)):
             return None
         return images, default_collate(labels)  # type: ignore[arg-type]

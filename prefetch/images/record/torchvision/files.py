@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.transforms import functional as v1
 
 from .... import _opens
@@ -20,13 +19,13 @@ from ...model.shortcut import Shortcut
 from ...model.source import ImageSource
 from ...ops import convert
 from ...sources.cache.images import Decoded
-from ...sources.jpeg import has_window_decoder, sample_jpeg
+from ...sources.jpeg import decodes_as_pillow, has_window_decoder
 from ...sources.opened import opens_as_usual
 from ..pillow.lazy_images import first_recording, lazy_image
 from ..recorder import Recorder
 from ..tensor.lazy_tensors import lazy_tensor_for
 
-_OUR_DECODER = Shortcut("that library decodes whole images, and the cache keeps none of them")
+_OUR_DECODER = Shortcut("that library decodes whole images")
 _UNCHANGED, _RGB = 0, 3  # ImageReadMode's, which torchvision means to remove.
 
 
@@ -48,9 +47,9 @@ def read_file(recorder: Recorder, original: Original, /, path: Any) -> Any:
 
 def _decoding_fault(decode: Callable[[torch.Tensor, int], torch.Tensor]) -> str:
     """It may have been built with another JPEG library."""
-    data = sample_jpeg()
-    theirs = decode(torch.frombuffer(bytearray(data), dtype=torch.uint8), _RGB)
-    agrees = theirs.permute(1, 2, 0).numpy().tobytes() == JpegImageFile(io.BytesIO(data)).tobytes()
+    agrees = decodes_as_pillow(
+        lambda data: decode(torch.frombuffer(bytearray(data), dtype=torch.uint8), _RGB).permute(1, 2, 0).numpy()
+    )
     return "" if agrees else "the JPEG decoder behind decode_image gives other pixels than Pillow's"
 
 
@@ -79,7 +78,17 @@ def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any
                 return lazy_tensor_for(recorder.lowered(first_recording(source).recorded, convert.pil_to_tensor, call))
         if isinstance(source, Decoded):
             return torch.from_numpy(source.read(source.whole).copy()).permute(2, 0, 1)
-    started = time.perf_counter()
-    image = decode(data, mode)
-    recorder.stats.add_decoding("torchcodec" if decode is operator else "torchvision", started)
-    return image if files.cache is None else files.cache.shrunk_tensor(image, data)
+    library = "torchcodec" if decode is operator else "torchvision"
+
+    def by_library() -> Any:
+        started = time.perf_counter()
+        image = decode(data, mode)
+        recorder.stats.add_decoding(library, started)
+        return image
+
+    if files.cache is None:
+        return by_library()
+    if not is_file:
+        return files.cache.arrays.shrunk_tensor(by_library(), data)
+    recipe = f"{library} {sys.modules[library].__version__} {operator.__name__} {mode} {turns}"
+    return files.cache.arrays.of_tensor(by_library, data, recipe.encode())

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import PIL
 from PIL import Image, ImageFile, features
 
+from ...._opens import absolute
 from ..opened import local_file
 
 # A file that is written again within one tick of its file system's clock keeps its timestamps. Until it is
@@ -65,11 +66,6 @@ def signature_of(status: os.stat_result) -> int:
         return UNSETTLED
     fields = 0 if is_fine else status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
     return struct.unpack_from("<q", hashlib.sha256(b"%d %d %d %d %d" % fields).digest())[0] | 1
-
-
-def absolute(path: Any) -> bytes:
-    name = os.fsencode(path)
-    return name if name.startswith(b"/") else os.path.join(os.getcwdb(), name)
 
 
 def at_path(path: bytes, status: os.stat_result) -> Encoded:

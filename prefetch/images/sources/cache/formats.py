@@ -30,7 +30,7 @@ _PLAIN = (type(None), bool, int, float, str)  # What JSON gives back as it was.
 
 
 class NotKept(Exception):
-    pass
+    """These bytes can never be kept, if they are decoded in this way."""
 
 
 class Notes(NamedTuple):
@@ -80,7 +80,7 @@ def _opened(file: io.BytesIO, kind: type, way: bytes) -> ImageFile.ImageFile:
     """Image.open reads more of the header than the class alone does, but one of the script's is not ours to call."""
     image = kind(file) if _OPEN.replaced() else Image.open(file)
     if not may_be_kept(image) or loading_of(image) != way:
-        raise NotKept("the script has changed how this file is decoded")
+        raise ValueError("the script has changed how this file is decoded")
     return image
 
 

@@ -2,7 +2,8 @@
 
 It is a hash table of two kinds of record. An entry describes the pixels that some encoded bytes
 decode to, and is found by a digest of those bytes, so it can never be out of date. A name says which
-entry a file held when it had a certain status, which saves reading the file again.
+entry a file held when it had a certain status, which saves reading the file again. An entry of no
+size says that those bytes are not to be kept.
 
 Records are written under a lock that the kernel frees if its holder dies, and are never moved. Each
 is sealed with a checksum, and one that fails it is taken to be absent, so looking one up takes no
@@ -20,10 +21,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...._file_lock import FileLock, close_soon
 from ...._native import core
 from ....monitor.stats import BatchStats
 from .backing import SEAL_BYTES, Backing, Entry
-from .locks import FileLock, close_soon
 
 
 class Name(NamedTuple):
@@ -44,7 +45,6 @@ _COUNTS, _BUCKET, _KEY, _RECORD = map(struct.Struct, ("<4q", "<Q", "<2q", "<10q"
 _COUNTS_BYTES, _RECORD_BYTES = _COUNTS.size + SEAL_BYTES, _RECORD.size + SEAL_BYTES
 
 _DAMAGED = "was damaged, so some images are decoded again. It mends itself"
-
 _WAY_OUT = 'Mend that, or choose another folder with Cache("disk", directory=...)'
 
 _core = core()
@@ -55,8 +55,7 @@ class CacheIndex:
         self.on_host = on_host  # Whether the backing has the pixels too.
         self.folder = folder  # If it is on disk.
         self.is_open = True
-        self.own_limit = 0  # Runs that share a cache on disk have a limit each. The one in the table is then 0.
-        self.warns_if_full = False  # It may be full of what some earlier run used.
+        self._own_limit, self._warns_if_full = 0, False
         self._warning = ""  # About the first thing that went wrong in this process.
         self._backing = backing
         self._start = _COUNTS_BYTES + _BUCKET.size * backing.buckets
@@ -70,11 +69,15 @@ class CacheIndex:
 
     @property
     def limit(self) -> int:
-        return self.own_limit + self._counts().limit
+        return self._own_limit + self._counts().limit
 
     @limit.setter
     def limit(self, size: int) -> None:
         self.raise_limit(size, size)
+
+    def limit_this_run(self, size: int, *, warns_if_full: bool) -> None:
+        """Runs that share a cache on disk have a limit each, and the one in the table stays 0."""
+        self._own_limit, self._warns_if_full = size, warns_if_full
 
     def raise_limit(self, by: int, most: int) -> None:
         with self._locked() as counts:
@@ -93,17 +96,21 @@ class CacheIndex:
     def images(self) -> int:
         return self._counts().images
 
+    def fits(self, size: int | None) -> bool:
+        """Within the limit. None is the size of an image like those that it has."""
+        counts = self._counts()
+        size = counts.used // max(counts.images, 1) if size is None else size
+        return self._used(counts) + size <= self._own_limit + counts.limit
+
     def has_room(self, size: int | None) -> bool:
-        """None is the size of an image like those that it has."""
+        """Whether it fits and may be written. If not, the user may get a warning."""
         if self._refusal is not None:
             self._warn(f"cannot be written to ({self._refusal.strerror}), so it gains no images. {_WAY_OUT}")
             return False
-        counts = self._counts()
-        size = counts.used // max(counts.images, 1) if size is None else size
-        has_room = self._used(counts) + size <= self.own_limit + counts.limit
-        if not has_room and self.warns_if_full:
+        fits = self.fits(size)
+        if not fits and self._warns_if_full:
             self._warn("has taken its half of the free disk, and gains no images. Clear it, or give it a max_bytes")
-        return has_room
+        return fits
 
     def refuse_writes(self, error: OSError) -> None:
         self._refusal = error

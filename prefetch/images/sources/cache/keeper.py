@@ -7,6 +7,7 @@ meets other installs and other settings.
 from __future__ import annotations
 
 import os
+import stat
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,12 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from ...._opens import absolute, note
 from ...._stock_code import StockCode
 from ....monitor.stats import BatchStats
 from ...model.unhooked import Unhooked
+from ..decoding import Decoding
 from . import encoded
 from .backing import Entry
 from .encoded import UNSETTLED, Encoded, key_of
+from .formats import NotKept
 from .images import Arriving, CachedBatch, Decoded, InCache
 from .index import CacheIndex, Name
 
@@ -28,20 +32,24 @@ _REVISION = 1
 _TAKING_PIXELS = StockCode((Image.Image, "tobytes"))  # Which the dataset itself may never call.
 
 
-class Contents(NamedTuple):
+class Picture(NamedTuple):
     pixels: np.ndarray  # Height x width x channels.
     orientation: int = 1  # EXIF's.
     notes: bytes = b""
 
 
-Decode = Callable[[bytes], Contents]
+Decode = Callable[[bytes], Picture]
 IsValid = Callable[[bytes], bool]  # Whether pixels with these notes may be used and stored.
 
 
 class Keeper:
-    def __init__(self, index: CacheIndex, max_side: int | None) -> None:
-        self._index, self._max_side = index, max_side
-        self.stats = BatchStats()
+    def __init__(self, index: CacheIndex, max_side: int | None, decoding: Decoding) -> None:
+        self._index, self._max_side, self._decoding = index, max_side, decoding
+        self._recipes: set[bytes] = set()  # Those in use for which a hit opens no file.
+
+    @property
+    def stats(self) -> BatchStats:
+        return self._decoding.stats
 
     def _in_full(self, recipe: bytes) -> bytes:
         return b"%d %b %r %b" % (_REVISION, encoded.pillow(), self._max_side, recipe)
@@ -49,13 +57,25 @@ class Keeper:
     def _name_key(self, recipe: bytes, path: bytes) -> bytes:
         return key_of(self._in_full(recipe + b" at"), path)
 
-    def has_name(self, recipe: bytes, path: bytes) -> bool:
-        name = self._index.name(self._name_key(recipe, path))
-        return name is not None and _is_current(name, name.signature)
+    def _path(self, recipe: bytes, path: Any) -> bytes:
+        """For a file that the dataset would have opened, and of which only the status may be needed."""
+        self._recipes.add(recipe)
+        note(name := absolute(path))
+        return name
 
-    def unchanged(self, recipe: bytes, path: bytes) -> tuple[Encoded, int, bytes] | None:
+    def has(self, path: str) -> bool:
+        """Whether the dataset will probably ask the storage for no more than this file's status."""
+        names = (self._index.name(self._name_key(recipe, os.fsencode(path))) for recipe in self._recipes)
+        return any(name is not None and _is_current(name, name.signature) for name in names)
+
+    def by_status(self, recipe: bytes, path: Any) -> Encoded | None:
+        """None unless it is a regular file. A pipe, for one, can be read only once."""
+        status = os.stat(path := self._path(recipe, path))
+        return encoded.at_path(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def unchanged(self, recipe: bytes, path: Any) -> tuple[Encoded, int, bytes] | None:
         """The file, its size and its entry's notes, if its status alone shows that the cache has it."""
-        name = self._index.name(self._name_key(recipe, path))
+        name = self._index.name(self._name_key(recipe, path := self._path(recipe, path)))
         if name is None:
             return None
         status = os.stat(path)
@@ -65,16 +85,16 @@ class Keeper:
 
     def deleted(self, recipe: bytes, path: Any, decode: Decode, is_valid: IsValid) -> Decoded | None:
         """No newer pixels have taken the place of those that this job kept. Another run's must not hide the loss."""
-        file = Encoded(bytes, encoded.absolute(path))
-        name = None if self._index.folder else self._index.name(self._name_key(recipe, encoded.absolute(path)))
+        file = Encoded(bytes, path := absolute(path))
+        name = None if self._index.folder else self._index.name(self._name_key(recipe, path))
         return name and self._kept(name.entry, lambda: decode(encoded.read_again(file)).pixels, is_valid)
 
     def batch(self, recipe: bytes, paths: Iterable[str], decode: Decode, is_valid: IsValid) -> CachedBatch | None:
         """The entries that pixels() would use, if that takes no more than a look at each file's status."""
         index, start, entries, files = self._index, self._in_full(recipe + b" at"), [], []
         try:
-            for path in map(encoded.absolute, paths):
-                name = index.name(key_of(start, path))
+            for given in paths:
+                name = index.name(key_of(start, path := self._path(recipe, given)))
                 if name is None or not _is_current(name, encoded.signature_of(os.stat(path))):
                     return None
                 if name.entry.notes and not ((notes := index.notes(name.entry)) and is_valid(notes)):
@@ -114,10 +134,10 @@ class Keeper:
             # A full cache in memory has a name for each file that it has met. One on disk may know it by another.
             if is_wanted or name is not None or file.path is None or (index.folder and index.images):
                 found, entry = self._by_bytes(file, recipe, decode, is_valid, decodes=is_wanted or even_if_full)
-            self._note(recipe, file, entry)
+            self._note(recipe, file, entry, name)
             index.pass_on_warning(self.stats)
-        if also_as:
-            self._note(also_as, file, entry)
+        if also_as and file.path is not None:
+            self._note(also_as, file, entry, index.name(self._name_key(also_as, file.path)))
         return found
 
     def _by_bytes(
@@ -133,10 +153,14 @@ class Keeper:
         entry = index.entry(key)
         if entry is not None and (kept := self._kept(entry, lambda: decode(data).pixels, is_valid)):
             return kept, entry
-        contents = self._decoded(decode, data) if decodes or entry is not None else None
-        if contents is None:
+        if entry.height == 0 if entry is not None else not decodes:
+            return None, entry
+        try:
+            pixels, orientation, notes = self._decoded(decode, data)
+        except NotKept:  # Or each epoch would decode it once to find that out, and once more for the dataset.
+            return None, index.add_entry(key, (0, 0, 0), 1, b"")
+        except Exception:
             return None, None
-        pixels, orientation, notes = contents
         entry = index.add_entry(key, pixels.shape, orientation, notes) if is_valid(notes) else None
         found = Decoded(pixels, orientation)
         if entry is not None and index.on_host and index.put(entry, pixels):
@@ -146,24 +170,22 @@ class Keeper:
         found.notes = notes
         return found, entry
 
-    def _note(self, recipe: bytes, file: Encoded, entry: Entry | None) -> None:
-        if entry is not None and file.path is not None:
-            name = self._index.name(key := self._name_key(recipe, file.path))
-            if name is None or (name.signature, name.entry.at) != (file.signature, entry.at):
-                self._index.add_name(key, file.signature, entry)
+    def _note(self, recipe: bytes, file: Encoded, entry: Entry | None, name: Name | None) -> None:
+        """`name` is the one that the file has so far."""
+        if entry is None or file.path is None:
+            return
+        if name is None or (name.signature, name.entry.at) != (file.signature, entry.at):
+            self._index.add_name(self._name_key(recipe, file.path), file.signature, entry)
 
-    def _decoded(self, decode: Decode, data: bytes) -> Contents | None:
+    def _decoded(self, decode: Decode, data: bytes) -> Picture:
         if _TAKING_PIXELS.replaced():
-            return None
+            raise RuntimeError("the script has replaced Image.tobytes")
         stats, started, before = self.stats, time.perf_counter(), self.stats.decode
-        try:
-            with Unhooked():
-                decoded = decode(data)
-        except Exception:
-            return None
+        with Unhooked():
+            picture = decode(data)
         if stats.decode == before:
             stats.add_decoding("pillow", started)
-        return decoded
+        return picture
 
     def _kept(self, entry: Entry, decode: Callable[[], np.ndarray], is_valid: IsValid) -> Decoded | None:
         notes = self._index.notes(entry) if entry.ready else None

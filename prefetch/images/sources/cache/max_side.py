@@ -15,6 +15,16 @@ def size_within(width: int, height: int, max_side: int | None) -> tuple[int, int
     return max(1, round(width * max_side / longer)), max(1, round(height * max_side / longer))
 
 
+def is_lossy(file: bytes) -> bool:
+    """Whether it is a JPEG, or a WebP that is not lossless. Nobody saves a mask so."""
+    if file[8:12] != b"WEBP":
+        return file[:2] == b"\xff\xd8"
+    at = 12
+    while file[at : at + 4] in (b"VP8X", b"ICCP"):  # The chunks before the picture's, each padded to an even size.
+        at += 8 + (int.from_bytes(file[at + 4 : at + 8], "little") + 1 & ~1)
+    return file[at : at + 4] != b"VP8L"
+
+
 def shrunk(image: Image.Image, max_side: int | None, *, is_photo: bool) -> Image.Image:
     """What may be a mask is sampled and not filtered, so that it gains no value that it did not have."""
     size = size_within(*image.size, max_side)

@@ -41,9 +41,7 @@ class ImageCache:
 
     @property
     def is_full(self) -> bool:
-        """Whether an image of its usual size would not fit."""
-        index = self.index
-        return index.used + max(index.used // max(index.images, 1), _SMALLEST_IMAGE) > index.limit > 0
+        return self.index.limit > 0 and not (self.index.fits(None) and self.index.fits(_SMALLEST_IMAGE))
 
     @property
     def description(self) -> str:
@@ -75,6 +73,6 @@ def _on_disk(cache: Cache) -> CacheIndex:
         index.refuse_writes(disk.refusal)
     index.check()
     room = disk.free_bytes + index.used
-    index.own_limit = min(cache.max_bytes or room // 2, room - room // 10)  # Checkpoints need some too.
-    index.warns_if_full = cache.max_bytes is None
+    limit = min(cache.max_bytes or room // 2, room - room // 10)  # Checkpoints need some too.
+    index.limit_this_run(limit, warns_if_full=cache.max_bytes is None)  # It may be full of what an earlier run used.
     return index

@@ -99,4 +99,4 @@ class JobFile:
             return self.file.close(empties=False)
         os.ftruncate(self.file.fd, 0)
         fcntl.flock(self.file.fd, fcntl.LOCK_UN)  # Closing would not release it while a forked process has the file.
-        return self.file.close()
+        return self.file.close(empties=False)

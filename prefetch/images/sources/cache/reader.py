@@ -11,32 +11,30 @@ import builtins
 import contextlib
 import io
 import os
-import stat
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
-from .... import _opens
 from ...._stock_code import StockCode
 from ..._private import can_defer_pillow, has_read_it_all, loading_of, own_its_file
 from ...model.unhooked import Unhooked
 from .. import opened
+from ..decoding import Decoding
 from . import encoded, formats
+from .arrays import Arrays
 from .encoded import Encoded
 from .headers import Remembered, remembered
 from .images import CachedBatch, Decoded
 from .index import CacheIndex
-from .keeper import Contents, Keeper
-from .max_side import shrunk, shrunk_array, size_within
+from .keeper import Keeper, Picture
+from .max_side import is_lossy, shrunk, shrunk_array, size_within
 
 # How a file is decoded: in its own mode, or converted as torchvision's loader does. The third only names a header.
 _AS_STORED, _AS_RGB, _HEADER = b"stored", b"rgb", b"header"
 _OPENING = StockCode((builtins, "open"))
-_LOSSY = ("JPEG", "MPO", "WEBP")
 _AS_OPENED = "_prefetch_encoded"  # On an image whose decoder has its bytes already, whatever becomes of the file.
 
 
@@ -46,13 +44,13 @@ def is_unloaded(image: Any) -> bool:
 
 
 class CacheReader:
-    def __init__(self, index: CacheIndex, max_side: int | None) -> None:
+    def __init__(self, index: CacheIndex, max_side: int | None, decoding: Decoding, quickly: formats.Quickly) -> None:
         self.index = index
         self.max_side = max_side
         self.has_only_photos = False  # Otherwise max_side has to tell photos from masks.
-        self.quickly: formats.Quickly = lambda *_: None
-        self.keeper = Keeper(index, max_side)
-        self._recipes: set[bytes] = set()  # Those in use for which a hit opens no file.
+        self._quickly = quickly
+        self.keeper = Keeper(index, max_side, decoding)
+        self.arrays = Arrays(self.keeper, max_side, on_host=index.on_host)
 
     def open_image(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         """Image.open. A file that the cache has is not opened."""
@@ -71,9 +69,7 @@ class CacheReader:
         if not isinstance(path, (str, bytes, os.PathLike)) or _OPENING.replaced():
             return None
         with contextlib.suppress(Exception):  # Pillow raises it again, in its own words.
-            self._recipes.add(_HEADER)
-            _opens.note(name := encoded.absolute(path))
-            if found := self.keeper.unchanged(_HEADER, name):
+            if found := self.keeper.unchanged(_HEADER, path):
                 file, size, notes = found
                 raw = Remembered(os.fspath(path), file, size, formats.Notes.loads(notes).header)
                 image = original(io.BufferedReader(raw), *args, **kwargs)
@@ -97,15 +93,15 @@ class CacheReader:
                 file, way = as_opened or _file_of(image, contents), loading_of(image)
         except Exception:
             return None
-        kind, is_photo = type(image), image.format in _LOSSY
+        kind = type(image)
 
-        def decode(data: bytes) -> Contents:
-            found, notes = formats.decoded(data, kind, way, self.quickly)
+        def decode(data: bytes) -> Picture:
+            found, notes = formats.decoded(data, kind, way, self._quickly)
             if isinstance(found, np.ndarray):
                 pixels = shrunk_array(found, self.max_side, is_photo=True)
             else:
-                pixels = formats.pixels_of(shrunk(found, self.max_side, is_photo=is_photo), is_lazy=is_lazy)
-            return Contents(pixels, notes=(notes if self.index.on_host else notes._replace(header=[])).dumps())
+                pixels = formats.pixels_of(shrunk(found, self.max_side, is_photo=is_lossy(data)), is_lazy=is_lazy)
+            return Picture(pixels, notes=(notes if self.index.on_host else notes._replace(header=[])).dumps())
 
         width, height = size_within(*image.size, self.max_side)
         # Only a JPEG's bytes can be given back to Pillow. Any other file is decoded here, once it has been read.
@@ -124,24 +120,15 @@ class CacheReader:
     def shrunk(self, image: Image.Image) -> Image.Image:
         """For a file that is too large, and of a kind that the cache does not keep."""
         with Unhooked(), image:
-            return shrunk(image, self.max_side, is_photo=image.format in _LOSSY)
-
-    def shrunk_tensor(self, image: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-        """For what torchvision has decoded from `data` by itself."""
-        if self.max_side is None or max(image.shape[-2:]) <= self.max_side:
-            return image
-        is_photo = data[:2].tolist() == [0xFF, 0xD8]
-        with Unhooked():
-            frames = image.movedim(-3, -1).reshape(-1, *image.shape[-2:], image.shape[-3]).numpy()
-            small = torch.from_numpy(np.stack([shrunk_array(one, self.max_side, is_photo=is_photo) for one in frames]))
-        return (small if image.ndim == 4 else small[0]).movedim(-1, -3)
+            is_photo = image.format in ("JPEG", "MPO") or (image.format == "WEBP" and is_lossy(_all_of(image)))
+            return shrunk(image, self.max_side, is_photo=is_photo)
 
     def of_jpeg(self, data: bytes, channels: int) -> Decoded | None:
-        def decode(data: bytes) -> Contents:
-            pixels = self.quickly(data, False) if channels == 3 else None
+        def decode(data: bytes) -> Picture:
+            pixels = self._quickly(data, False) if channels == 3 else None
             if pixels is None:
                 pixels = formats.pixels_of(JpegImageFile(io.BytesIO(data)).convert("RGB" if channels == 3 else "L"))
-            return Contents(shrunk_array(pixels, self.max_side, is_photo=True))
+            return Picture(shrunk_array(pixels, self.max_side, is_photo=True))
 
         return self.keeper.pixels(Encoded(lambda: data), b"jpeg %d" % channels, decode)
 
@@ -154,7 +141,7 @@ class CacheReader:
         if not isinstance(path, (str, bytes, os.PathLike)):
             return b""
         try:
-            file = self._by_status(self._as_rgb, path)
+            file = self.keeper.by_status(self._as_rgb, path)
         except FileNotFoundError:
             return self.keeper.deleted(self._as_rgb, path, self._decode_rgb, _has_same_opener) or b""
         except (OSError, ValueError):
@@ -170,66 +157,25 @@ class CacheReader:
         file = file._replace(read=noting)
         return self.keeper.pixels(file, self._as_rgb, self._decode_rgb, is_valid=_has_same_opener) or data[0]
 
-    def _by_status(self, recipe: bytes, path: Any) -> Encoded | None:
-        """None unless it is a regular file. A pipe, for one, can be read only once."""
-        self._recipes.add(recipe)
-        name = encoded.absolute(path)
-        _opens.note(name)
-        status = os.stat(name)
-        return encoded.at_path(name, status) if stat.S_ISREG(status.st_mode) else None
-
-    def has(self, path: str) -> bool:
-        """Whether the dataset will probably ask the storage for no more than this file's status."""
-        return any(self.keeper.has_name(recipe, os.fsencode(path)) for recipe in self._recipes)
-
     def all_as_rgb(self, paths: Iterable[str]) -> CachedBatch | None:
         """None unless each of them is in the cache."""
         return self.keeper.batch(self._as_rgb, paths, self._decode_rgb, _has_same_opener)
 
-    def _decode_rgb(self, data: bytes) -> Contents:
-        if (pixels := self.quickly(data, False)) is not None:
-            return Contents(shrunk_array(pixels, self.max_side, is_photo=True))
+    def _decode_rgb(self, data: bytes) -> Picture:
+        if (pixels := self._quickly(data, False)) is not None:
+            return Picture(shrunk_array(pixels, self.max_side, is_photo=True))
         file = Image.open(io.BytesIO(data))
-        if (pixels := formats.as_jpeg(file, data, self.quickly)) is not None:
-            return Contents(shrunk_array(pixels, self.max_side, is_photo=True), _orientation(file))
-        image, is_photo = file.convert("RGB"), self.has_only_photos or file.format in _LOSSY
+        if (pixels := formats.as_jpeg(file, data, self._quickly)) is not None:
+            return Picture(shrunk_array(pixels, self.max_side, is_photo=True), _orientation(file))
+        image, is_photo = file.convert("RGB"), self.has_only_photos or is_lossy(data)
         pixels = formats.pixels_of(shrunk(image, self.max_side, is_photo=is_photo))
         opener = "" if opened.is_jpeg(file) else f"{file.format} {opened.opener_of(file.format or '')}"
-        return Contents(pixels, _orientation(image), opener.encode())
+        return Picture(pixels, _orientation(image), opener.encode())
 
-    def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
-        """cv2.imread. An array cannot wait for the device, so only a cache on the host keeps it."""
-        if not isinstance(path, (str, os.PathLike)) or any(type(flag) is not int for flag in flags):
-            return original()
-        is_photo, made = os.fsdecode(path).lower().endswith((".jpg", ".jpeg", ".webp")), []
 
-        def read() -> Any:
-            array = original()
-            if array is not None:
-                with Unhooked():
-                    small = shrunk_array(np.atleast_3d(array), self.max_side, is_photo=is_photo)
-                array = small if array.ndim == 3 else small[..., 0]
-            made.append(array)
-            return array
-
-        def decode(data: bytes) -> Contents:
-            array = read()
-            # OpenCV has read the file for itself, and it may have changed since we did.
-            if array is None or array.dtype != np.uint8 or array.shape[2:] == (1,) or file.read() != data:
-                raise formats.NotKept("it is not an 8-bit image, or has changed")
-            return Contents(np.atleast_3d(array))
-
-        file: Any = None
-        recipe = f"opencv {encoded.opencv()} {flags} {self.max_side and is_photo}".encode()
-        with contextlib.suppress(OSError, ValueError):
-            file = self.index.on_host and self._by_status(recipe, path)
-        pixels = file and self.keeper.pixels(file, recipe, decode)
-        if made or not pixels:
-            return made[0] if made else read()
-        with contextlib.suppress(OSError, formats.NotKept):  # The entry was damaged, and then the file changed too.
-            array = pixels.read(pixels.whole)
-            return (array if pixels.channels > 1 else array[..., 0]).copy()
-        return read()
+def _all_of(webp: Any) -> bytes:
+    webp.fp.seek(0)
+    return webp.fp.read()
 
 
 def _has_same_opener(notes: bytes) -> bool:

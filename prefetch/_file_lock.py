@@ -1,4 +1,4 @@
-"""The lock on a cache's table, which keeps out other processes and this one's other threads.
+"""The lock on a shared file, which keeps out other processes and this one's other threads.
 
 The kernel frees it when its holder dies, but also when the holder closes any descriptor of that file. So files are
 closed here, at a moment when no thread has a lock. That cannot wait for one, since the collector may close a cache in
