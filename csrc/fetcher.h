@@ -3,7 +3,8 @@
 // They never take the GIL, keep nothing that they read, and ignore every failure. Samples are
 // numbered in the order in which they will be needed. What has been read for samples that are yet
 // to come stays within a budget. A thread ends once it has had no work for a while, and nobody ever
-// waits for one, since it may be stuck on a dead mount.
+// waits for one, since it may be stuck on a dead mount. More are started only while the dataset keeps
+// catching up with them.
 //
 // They have small stacks and allocate nothing while they work. Each would otherwise take 70 MB of
 // addresses, which counts under `ulimit -v`.
@@ -61,7 +62,7 @@ class Fetcher {
     shared_->waiting.erase(sample);
     for (File& file : files) {
       shared_->waiting.emplace(sample, Job{std::move(file)});
-      if (shared_->threads < shared_->most_threads) start_thread();
+      if (shared_->threads < shared_->usual_threads) start_thread();
       shared_->has_work.notify_one();
     }
   }
@@ -73,9 +74,14 @@ class Fetcher {
     Lock lock(shared.mutex);
     shared.reached = sample;
     shared.waiting.erase(shared.waiting.begin(), shared.waiting.upper_bound(sample));
+    bool is_late = false;
     for (auto job = shared.taken.begin(); job != shared.taken.end() && job->first <= sample;) {
+      is_late |= job->first == sample && !job->second.is_done;
       shared.ahead_bytes -= std::exchange(job->second.bytes, 0);
       job = job->second.is_done ? shared.taken.erase(job) : std::next(job);
+    }
+    for (int more = 0; is_late && more < kMore && !shared.waiting.empty(); ++more) {
+      if (shared.threads < kMostTimesUsual * shared.usual_threads) start_thread();
     }
     shared.has_room.notify_all();
   }
@@ -90,6 +96,7 @@ class Fetcher {
   using Lock = std::unique_lock<std::mutex>;
   using Clock = std::chrono::steady_clock;
   static constexpr size_t kBlock = 128 << 10, kStack = 2 << 20;
+  static constexpr int kMore = 4, kMostTimesUsual = 4;
   static constexpr std::chrono::seconds kIdle{2};
 
   struct Job {
@@ -99,12 +106,12 @@ class Fetcher {
   };
 
   struct Shared {
-    Shared(int most_threads, uint64_t budget, uint64_t largest)
-        : most_threads(most_threads), budget(budget), largest(largest) {}
+    Shared(int usual_threads, uint64_t budget, uint64_t largest)
+        : usual_threads(usual_threads), budget(budget), largest(largest) {}
     void let_go() {
       if (--holders == 0) delete this;
     }
-    const int most_threads;
+    const int usual_threads;
     const uint64_t budget, largest;
     std::atomic<int> holders{1};
     std::mutex mutex;

@@ -115,11 +115,18 @@ def ahead(arguments: argparse.Namespace) -> None:
 
 
 def _read_all(files: Iterable[Path]) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        for path in files:
-            with open(path, "rb") as file:
-                while os.sendfile(nowhere.fileno(), file.fileno(), None, 1 << 30):
-                    pass
+    """Into a buffer, since a virtual machine also pays for the first touch of each page."""
+    buffer = bytearray(1 << 20)
+    for path in files:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _an_epoch(loader: Any) -> peers.Batches:
+    """FFCV's thread and its buffers would outlive the iterator."""
+    with contextlib.closing(iter(loader)) as batches:
+        yield from batches
 
 
 def _turns(loaders: dict[str, peers.Batches], turns: int, files: Iterable[Path] = ()) -> dict[str, list[float]]:
@@ -171,8 +178,8 @@ def _fill(root: Path, cache: Cache) -> None:
 
 
 def disk(arguments: argparse.Namespace) -> None:
-    """Another process has filled the warm cache. All turns lie within the first epoch."""
-    ffcv = peers.ffcv(arguments.data, 1, "raw") if peers.is_installed("FFCV") else None
+    """Another process has filled the warm cache. All turns, with their read-ahead, lie within the first epoch."""
+    ffcv = peers.ffcv_loader(arguments.data, 1, "raw") if peers.is_installed("FFCV") else None
     for suffix in ("jpg", "png"):
         with tempfile.TemporaryDirectory(dir=arguments.out) as scratch:
             root = _write(arguments.data, Path(scratch), suffix)
@@ -183,17 +190,16 @@ def disk(arguments: argparse.Namespace) -> None:
             folder, times = ImageFolder(root, standard()), dict[str, list[float]]()
             files = [*root.glob("*/*"), *Path(scratch).glob("warm/*/*")]
             if ffcv is not None:
-                next(ffcv)
                 files.append(peers.ffcv_file("raw"))
             os.sync()
-            for _ in range(ROUNDS):
+            for _ in range(ROUNDS + ROUNDS // 2):
                 loaders = {"warm": peers.ours(folder, 1, cache=warm), "stock": peers.stock(folder, 1)}
                 loaders["warm, own dataset"] = peers.ours(Table(root), 1, cache=warm)
                 loaders |= {"no cache": peers.ours(folder, 1), "filling": peers.ours(folder, 1, cache=new)}
                 loaders["warm, no worker"] = peers.ours(folder, 0, cache=warm)
-                if ffcv is not None:  # It outlasts the round, since it takes half a minute to compile.
-                    loaders["FFCV, raw pixels"] = (batch for batch in ffcv)
-                for name, seconds in _turns(loaders, 3, files).items():
+                if ffcv is not None:  # A new epoch of the same loader, which takes half a minute to compile.
+                    loaders["FFCV, raw pixels"] = _an_epoch(ffcv)
+                for name, seconds in _turns(loaders, 2, files).items():
                     times.setdefault(name, []).extend(seconds)
                 shutil.rmtree(Path(scratch, "new"))
             _print(suffix, times, "warm")

@@ -132,6 +132,10 @@ def ffcv_file(stored_as: str) -> Path:
 
 
 def ffcv(root: Path, workers: int, stored_as: str = "jpg") -> Batches:
+    yield from endless(ffcv_loader(root, workers, stored_as))
+
+
+def ffcv_loader(root: Path, workers: int, stored_as: str) -> Any:
     """From a file of its own, into which it has encoded the photos again, or written their raw pixels."""
     from ffcv import transforms as steps
     from ffcv.fields import IntField, RGBImageField, decoders
@@ -149,7 +153,7 @@ def ffcv(root: Path, workers: int, stored_as: str = "jpg") -> Batches:
     label = [decoders.IntDecoder(), steps.ToTensor(), steps.Squeeze(), steps.ToDevice(DEVICE, non_blocking=True)]
     threads = min(workers, CORES)  # It refuses more.
     pipelines = {"image": image, "label": label}
-    yield from endless(Loader(str(file), BATCH, threads, order=OrderOption.RANDOM, pipelines=pipelines))
+    return Loader(str(file), BATCH, threads, order=OrderOption.RANDOM, pipelines=pipelines)
 
 
 def spdl(root: Path, workers: int) -> Batches:

@@ -13,6 +13,7 @@ import slow_storage
 from helpers import SUPPORT
 
 COUNT = 400
+pytestmark = pytest.mark.xdist_group("slow storage")  # So that the script runs once.
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,10 @@ def test_it_stops_where_it_cannot_help(found):
     assert found["drawn"][-1]["stats ahead"] <= found["drawn"][-1]["guesses"] < 0.5 * COUNT
     for kind in ("forgets", "quick"):
         assert 0 < found[kind][0]["guesses"] <= 0.9 * COUNT, kind
+
+
+def test_more_threads_start_only_when_the_dataset_catches_up_and_only_so_many(found):
+    assert found["threads"] == [2, 6, 8, 8]
 
 
 def test_it_can_be_turned_off(found):

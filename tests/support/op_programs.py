@@ -201,7 +201,7 @@ def bound_of(image):
 
 def fault(seed, image, got):
     """How the image that a back end made departs from the stock calls by more than it may, or ""."""
-    problem = bound_of(image).problem(got, samples.stock_pixels(image))
+    problem = bound_of(image).problem(got, samples.replayed(image))
     return problem and f"{problem}, {story(seed, image)}"
 
 

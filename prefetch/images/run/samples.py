@@ -33,7 +33,7 @@ _BATCHES_THAT_SEND_AGAIN = (8, 64)
 ADVICE = "Pass offload=False to keep the transforms on the CPU, and please report this."
 
 
-def stock_pixels(image: RecordedImage) -> torch.Tensor:
+def replayed(image: RecordedImage) -> torch.Tensor:
     made = image.replay()
     if isinstance(made, torch.Tensor):
         return made.as_subclass(torch.Tensor).reshape(-1, *made.shape[-2:]).contiguous()
@@ -48,7 +48,7 @@ def _excess_on_cpu(image: RecordedImage, stock: torch.Tensor) -> float:
 
 
 def _first_wrong_call(image: RecordedImage) -> str:
-    while image.parent is not None and image.parent.calls and _excess_on_cpu(image.parent, stock_pixels(image.parent)):
+    while image.parent is not None and image.parent.calls and _excess_on_cpu(image.parent, replayed(image.parent)):
         image = image.parent
     return "one of them" if image.parent is None else image.calls[-1].name
 
@@ -76,7 +76,7 @@ class SamplePicker:
         """For an image that stands for others which could not be made the stock way later."""
         if self._new([image]):
             with contextlib.suppress(OSError), Unhooked():
-                self._steps.judge(_fault_of_steps(image, stock_pixels(image), image.names), (), ADVICE)
+                self._steps.judge(_fault_of_steps(image, replayed(image), image.names), (), ADVICE)
         return self._steps.is_on
 
     def samples(self, tensors: Sequence[RecordedTensor], payload: Payload) -> list[Sample]:
@@ -106,7 +106,7 @@ class SamplePicker:
             best = max(range(len(candidates)), key=lambda at: len(candidates[at][3] & new))
             number, at, image, cases = candidates.pop(best)
             with contextlib.suppress(OSError):  # The file of an image that is cached on the device may be gone.
-                stock, names = stock_pixels(image), (*image.names, *tensors[number].names)
+                stock, names = replayed(image), (*image.names, *tensors[number].names)
                 self._steps.judge(_fault_of_steps(image, stock, names), cases, ADVICE)
                 offset = payload.put(stock.view(-1).view(torch.uint8).numpy())
                 described = tolerance_of(image), _listed(names), frozenset(cases)

@@ -25,7 +25,7 @@ from .guesses import Guesses
 from .seen import SeenFiles
 from .verdict import SLOW, Verdict
 
-THREADS = 16  # They sleep most of the time. At 10 ms a file, they fetch 1,600 a second.
+THREADS = 16  # They sleep most of the time. Up to four times as many start if these fall behind.
 MOST_BYTES, LARGEST_FILE = 256 << 20, 32 << 20
 _TIMED_SAMPLES = 4
 _FIRST_REST, _LONGEST_REST = 256, 16384  # Samples, after it was on in vain.

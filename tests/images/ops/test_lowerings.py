@@ -32,7 +32,7 @@ def pixels(image):
 
 
 def is_stock(image):
-    return torch.equal(pixels(image), samples.stock_pixels(image))
+    return torch.equal(pixels(image), samples.replayed(image))
 
 
 @pytest.fixture(scope="module")

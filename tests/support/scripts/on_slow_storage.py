@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,7 +13,7 @@ from file_datasets import KNOWN
 from helpers import assert_same, epochs_of, generator_states, launched
 from torch.utils.data import DataLoader
 
-from prefetch import Cache, CudaPrefetcher
+from prefetch import Cache, CudaPrefetcher, _core
 
 root, scratch = map(Path, sys.argv[1:])
 multiprocessing.set_start_method("fork")
@@ -45,6 +46,20 @@ class InBulk(file_datasets.Wrapper):
         return [self[index] for index in indices]
 
 
+def threads_as_they_fall_behind():
+    """No file ever arrives, so this comes last."""
+    slow_storage.start_cold(3600)
+    fetcher, before, counts = _core.Fetcher(2, 10**6, 10**6), set(os.listdir("/proc/self/task")), []
+    for sample, path in enumerate(sorted(root.glob("flat/*"))[:40], 1):
+        fetcher.ask(sample, [(os.fsencode(path), False)])
+    for sample in range(4):
+        fetcher.reach(sample)
+        counts.append(len(set(os.listdir("/proc/self/task")) - before))
+        while slow_storage.counts()["stats ahead"] < counts[-1]:
+            time.sleep(0.01)
+    return counts
+
+
 found = {kind: case(KNOWN[kind]) for kind in ("ImageFolder", "DataFrame", "mask", "cv2.imread")}
 found["in bulk"] = case(lambda root: InBulk(KNOWN["list"](root)), size=80)
 found["no workers"] = case(KNOWN["list"], workers=0)
@@ -64,4 +79,5 @@ with launched() as summary:
     slow_storage.start_cold(0.01)
     list(loader)
     found["launched"] = [{**slow_storage.counts(), "text": summary()}]
+found["threads"] = threads_as_they_fall_behind()
 print(json.dumps(found))

@@ -265,10 +265,10 @@ class CacheIndex:
                 self.refuse_writes(error)
 
     def _sound_counts(self) -> _Counts:
-        data, counts = self._backing.read(0, _COUNTS_BYTES), self._counts()
+        data = self._backing.read(0, _COUNTS_BYTES)
         is_sealed = len(data) == _COUNTS_BYTES and _core.is_sealed(data, 1, 0)
         if is_sealed and os.fstat(self._backing.table.fd).st_size >= self._start:
-            return counts
+            return _Counts(*_COUNTS.unpack_from(data))
         if any(data):
             self._warn(_DAMAGED)
         self._backing.clear(self._start)
