@@ -2,7 +2,7 @@
 
 Workers have copies of the dataset, and the device has copies of cached arrays. A snapshot says when such a copy is out
 of date. It errs towards "edited", which only costs time, and says if there was anything that it could not look at. It
-knows nothing of files, the environment, or the globals of installed libraries.
+knows nothing of the files that a dataset opens, the environment, or the globals of installed libraries.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ import torch
 from ._machine import size_text
 from ._parts import VALUES, are_constants, hides_state, is_constant, is_the_scripts, parts_of
 from ._torch_private import edit_count
+from .datasets.arrays import mapped_file
 
 _MOST_OBJECTS = 10_000
 _WHOLE_BYTES, _SAMPLED_VALUES = 16 << 20, 1 << 16
@@ -77,14 +78,12 @@ def _look_at_values(values: np.ndarray) -> list[Any]:
 
 
 def _look_at_file(values: np.ndarray) -> list[Any]:
-    """For a map. A write through it changes the file's time only if that page was clean."""
-    owner: Any = values
-    while isinstance(owner.base, np.ndarray) and not getattr(owner, "filename", None):
-        owner = owner.base
+    """For a map. Its file's time alone would not do, since a write to a page that is dirty already leaves that."""
+    file: Any = mapped_file(values)
     changed = None
     with contextlib.suppress(AttributeError, OSError, TypeError):  # It may have no file, or none any more.
-        changed = os.stat(owner.filename).st_mtime_ns
-    return [changed, *(_look_at_values(values) if values.flags.writeable else values.shape)]
+        changed = os.stat(file.filename).st_mtime_ns
+    return [changed, *_look_at_values(values)]
 
 
 def _look_at_tensor(tensor: torch.Tensor) -> list[Any]:

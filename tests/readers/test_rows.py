@@ -132,17 +132,24 @@ def test_awkward_columns_just_work_and_are_not_copied(tmp_path, device):
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_a_cached_memory_map_is_copied_again_only_after_an_edit(tmp_path, mode, where, device):
     np.save(path := tmp_path / "rows.npy", np.zeros((20, 2), np.int64))
-    os.utime(path, (0, 0))
-    rows = np.load(path, mmap_mode=mode)
+    rows, writer = np.load(path, mmap_mode=mode), np.load(path, mmap_mode="r+")
     with CudaPrefetcher(DataLoader(ArrayDataset(rows[:, 1]), 20), device, cache=where) as loader:
         caches = []
-        for value in (0, 0, 7, 8):
+        for value in (0, 0, 7, 8, 9):
             if value:
-                (rows if mode == "r+" else np.load(path, mmap_mode="r+"))[3] = value
-                os.utime(path, (0, value * (mode == "r")))  # A page that is dirty already leaves the time as it is.
+                writer[3] = value  # Only the first of these changes the file's time.
             assert [batch[0][3].item() for batch in loader] == [value]
             caches.append(loader._engine.parts.cache)
     assert caches[0] is caches[1]
+
+
+def test_a_large_cached_map_is_copied_again_when_its_file_has_changed(tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.zeros((3000, 1000), np.int64))
+    os.utime(path, (0, 0))
+    with CudaPrefetcher(DataLoader(ArrayDataset(np.load(path, mmap_mode="r")), 3000), "cpu", cache="host") as loader:
+        assert [batch[0].sum() for batch in loader] == [0]
+        np.load(path, mmap_mode="r+")[0, 1] = 7  # Not one of the values that are compared.
+        assert [batch[0].sum() for batch in loader] == [7]
 
 
 def test_a_memory_map_reaches_workers_by_name(tmp_path):
