@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -168,14 +168,11 @@ def _code_swap(function: FunctionType, gated: Callable[[Original], FunctionType]
 
 
 def _is_replaced(hook: Hook) -> bool:
-    """Whether someone has put a function of their own in its place, which may do anything."""
-    owner, _, function = _find(hook)
-    if type(function) is FunctionType:
-        home = function.__globals__.get("__name__")
-    elif isinstance(owner, type) and not hasattr(function, "__set__"):
-        home = getattr(function, "__module__", None)
-    else:
-        return False
+    """Whether someone has put something of their own in its place, which may do anything."""
+    function = _find(hook)[2]
+    if type(function) is not FunctionType:
+        return not (isinstance(function, (BuiltinFunctionType, *OPERATORS, _Operator)) or hasattr(function, "__set__"))
+    home = function.__globals__.get("__name__")
     return str(home).partition(".")[0] not in (hook.module.partition(".")[0], __package__)
 
 

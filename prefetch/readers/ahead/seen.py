@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Sequence
 
-from ..._file_lock import FileLock
+from ..._file_lock import FileLock, close_soon
 from ..._shared_file import SharedFile
 
 _SLOT = struct.Struct("<QI")  # A record's place and its room.
@@ -49,4 +49,4 @@ class SeenFiles:
                     os.pwrite(fd, _SLOT.pack(at, len(record)), index * _SLOT.size)
 
     def close(self) -> None:
-        self._file.close()
+        close_soon(self._file.close)

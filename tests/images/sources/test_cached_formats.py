@@ -1,5 +1,6 @@
 """Every format and mode that Pillow writes and opens is kept, and its image is then just as Pillow would leave it."""
 
+import functools
 import io
 import time
 import warnings
@@ -7,15 +8,18 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torchvision
 from helpers import assert_matches_unwrapped, assert_same, epochs_of, picture
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin, WebPImagePlugin
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
 from torchvision import transforms as v1
-from torchvision.io import ImageReadMode, read_image
+from torchvision.io import ImageReadMode, read_file, read_image
 
 from prefetch import Cache, CudaPrefetcher
+from prefetch.images.record import hooks
 from prefetch.images.sources.cache import encoded, formats
+from prefetch.images.sources.cache.keeper import Keeper
 from prefetch.images.sources.cache.reader import CacheReader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(must run on the CPU|transformed on the CPU|has no workers)")
@@ -94,6 +98,14 @@ class Inspects(Dataset):
             return before, pixels, after, np.array(ImageOps.exif_transpose(image).convert("RGBA"))
 
 
+def loader_of(read):
+    class One(Inspects):
+        def __getitem__(self, index):
+            return read()
+
+    return DataLoader(One([0], None), None)
+
+
 OPENERS = {"path": lambda path: Image.open(path), "bytes": lambda path: Image.open(io.BytesIO(path.read_bytes()))}
 
 
@@ -128,6 +140,20 @@ def test_a_file_that_cannot_be_kept_is_not_tried_again(tmp_path, monkeypatch, wh
     dataset = Inspects([path], OPENERS["path"])
     plan = assert_matches_unwrapped(lambda: DataLoader(dataset, collate_fn=list), epochs=3, cache=where)
     assert (len(tries), plan.decoder) == (1, "pillow")
+    assert_matches_unwrapped(lambda: DataLoader(dataset, collate_fn=list), cache=where)
+    assert len(tries) == (1 if where == "disk" else 2)
+
+
+def test_nor_is_it_read_again_to_find_that_out(tmp_path, monkeypatch):
+    cv2 = pytest.importorskip("cv2")
+    cv2.imwrite(path := str(tmp_path / "depth.png"), np.arange(600, dtype=np.uint16).reshape(20, 30))
+    time.sleep(0.05)
+    with CudaPrefetcher(
+        loader := loader_of(lambda: cv2.imread(path, cv2.IMREAD_UNCHANGED)), "cpu", cache="host"
+    ) as cached:
+        list(cached)
+        monkeypatch.setattr(Keeper, "_by_bytes", None)
+        assert_same(epochs_of(cached), epochs_of(loader))
 
 
 @pytest.mark.filterwarnings("ignore:.*(max_side shrinks|deprecated)")
@@ -150,7 +176,41 @@ def test_max_side_adds_no_value_to_a_mask_in_a_lossless_webp(tmp_path, read, pro
             assert np.array_equal(photo[0, ..., 1], np.array(filtered)[..., 1])
 
 
-@pytest.mark.filterwarnings("ignore:.*max_side shrinks")
+def by_torchvision(name):
+    if not hasattr(torchvision.io, name):
+        pytest.skip(f"this torchvision has no {name}")
+    return lambda path: getattr(torchvision.io, name)(read_file(path)).permute(1, 2, 0)
+
+
+def by_opencv():
+    cv2 = pytest.importorskip("cv2")
+    return lambda path: cv2.imread(path, np.int64(cv2.IMREAD_UNCHANGED))[..., [2, 1, 0, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*(max_side shrinks|deprecated)")
+@pytest.mark.parametrize("name", ["decode_image", "decode_png", "decode_webp", "imread"])
+def test_max_side_filters_each_channel_of_a_photo_with_alpha(tmp_path, name):
+    read = by_opencv() if name == "imread" else by_torchvision(name)
+    (photo := picture(375, 500)).putalpha(picture(375, 500, 1, "L"))
+    photo.save(path := str(tmp_path / f"a.{'webp' if 'webp' in name else 'png'}"), lossless=True, exact=True)
+    want = np.dstack([band.resize((320, 240), Image.Resampling.BICUBIC) for band in photo.split()])
+    with CudaPrefetcher(loader_of(lambda: read(path)), "cpu", cache=Cache("host", max_side=320)) as cached:
+        assert all(np.array_equal(found, want) for (found,) in epochs_of(cached, 2))
+        assert cached._engine.meter.last.decoders == {"cache"}
+
+
+@pytest.mark.filterwarnings("ignore:.*(max_side shrinks|opens no image)")
+@pytest.mark.parametrize("is_lossless", [True, False])
+def test_max_side_tells_a_mask_by_an_animated_webps_first_frame(tmp_path, is_lossless):
+    frames = [Image.fromarray(np.random.default_rng(at).choice(np.uint8([0, 80, 255]), (37, 52))) for at in range(2)]
+    frames[0].save(path := tmp_path / "a.webp", save_all=True, append_images=frames[1:], lossless=is_lossless)
+    want = Image.open(path).resize((26, 18), Image.Resampling.NEAREST if is_lossless else Image.Resampling.BICUBIC)
+    loader = loader_of(lambda: np.array(Image.open(path)))
+    with CudaPrefetcher(loader, "cpu", cache=Cache("host", max_side=26)) as cached:
+        assert [np.array_equal(found, want) for found in cached] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:.*(max_side shrinks|opens no image)")
 @pytest.mark.parametrize("name", FORMATS)
 def test_max_side_gives_the_same_whether_or_not_a_format_is_kept(tmp_path, name, monkeypatch):
     class Shrunk(Inspects):
@@ -315,6 +375,32 @@ def test_opencv_has_entries_of_its_own_for_each_flag(tmp_path, name):
     for _ in range(2):
         plan = assert_matches_unwrapped(lambda: DataLoader(Reads(paths, None)), cache=Cache("disk", directory=tmp_path))
     assert plan.decoder == "cache"
+
+
+@pytest.mark.filterwarnings("ignore:.*opens no image")
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize("kind", ["function", "partial", "object"])
+def test_whatever_takes_imreads_place_is_called_and_leaves_nothing_in_the_cache(tmp_path, name, kind):
+    cv2 = pytest.importorskip("cv2")
+    picture(37, 52).save(path := str(tmp_path / name))
+    grey = functools.partial(cv2.imread, flags=cv2.IMREAD_GRAYSCALE)
+    theirs = {"function": lambda path: grey(path), "partial": grey, "object": mock.Mock(wraps=grey)}[kind]
+    disk = Cache("disk", directory=tmp_path)
+    (hook,) = (hook for hook in hooks.WATCHING.hooks if hook.name == "imread")
+    for imread, cache in ((theirs, None), (theirs, disk), (cv2.imread, disk), (theirs, disk), (cv2.imread, disk)):
+        hooks.WATCHING._prepared.pop(hook, None)  # As in a new process.
+        with mock.patch.object(cv2, "imread", imread):
+            plan = assert_matches_unwrapped(lambda: loader_of(lambda: cv2.imread(path)), cache=cache)
+    assert plan.decoder == "cache"
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_bytes_that_torchvision_refuses_are_refused_with_a_cache(tmp_path):
+    picture(37, 52).save(path := str(tmp_path / "a.jpg"))
+    loader = loader_of(lambda: torchvision.io.decode_image(read_file(path).repeat_interleave(2)[::2]))
+    for each in (loader, CudaPrefetcher(loader, "cpu", cache="host")):
+        with pytest.raises(RuntimeError, match="Unsupported image file"):
+            list(each)
 
 
 class ByTorchvision(Inspects):

@@ -55,7 +55,8 @@ def threads_as_they_fall_behind():
     for sample in range(4):
         fetcher.reach(sample)
         counts.append(len(set(os.listdir("/proc/self/task")) - before))
-        while slow_storage.counts()["stats ahead"] < counts[-1]:
+        deadline = time.monotonic() + 30
+        while slow_storage.counts()["stats ahead"] < counts[-1] and time.monotonic() < deadline:
             time.sleep(0.01)
     return counts
 

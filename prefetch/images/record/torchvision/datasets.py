@@ -71,8 +71,8 @@ def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> 
     if decoders is None or decoders or is_known(dataset):
         return ""
     return (
-        f"{type(dataset).__name__} opens no image with Image.open, decode_image or cv2.imread, and cache= keeps "
-        "only what those decode"
+        f"{type(dataset).__name__} opens no image that can be kept, which is a still one that Image.open, "
+        "decode_image or cv2.imread decodes"
     )
 
 

@@ -58,6 +58,11 @@ def decode_image(recorder: Recorder, original: Original, /, data: Any, mode: int
     return _decoded(recorder, original, lambda *call: original(*call, turns), data, mode, turns=turns)
 
 
+def decode_whole(recorder: Recorder, original: Original, /, data: Any, *settings: Any) -> Any:
+    """The operators behind decode_png and decode_webp."""
+    return _by_library(recorder, "torchvision", original, lambda: original(data, *settings), data, settings)
+
+
 def decode_by_torchcodec(recorder: Recorder, original: Original, /, data: Any, *args: Any, **kwargs: Any) -> Any:
     """It always applies the EXIF orientation."""
     if len(args) != 1 or kwargs:
@@ -65,9 +70,12 @@ def decode_by_torchcodec(recorder: Recorder, original: Original, /, data: Any, *
     return _decoded(recorder, original, original, data, args[0], turns=True)
 
 
+def _is_file(data: Any) -> bool:
+    return type(data) is torch.Tensor and data.dtype == torch.uint8 and data.is_cpu and data.stride() == (1,)
+
+
 def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any, mode: int, *, turns: bool) -> Any:
-    is_file = type(data) is torch.Tensor and data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu
-    files = recorder.files
+    files, is_file = recorder.files, _is_file(data)
     is_lazy = files.is_lazy and recorder.records
     is_wanted = is_file and mode in (_UNCHANGED, _RGB) and (is_lazy or files.cache is not None) and has_window_decoder()
     if is_wanted and _OUR_DECODER.allows(operator, lambda: _decoding_fault(decode)):
@@ -79,16 +87,22 @@ def _decoded(recorder: Recorder, operator: Original, decode: Original, data: Any
         if isinstance(source, Decoded):
             return torch.from_numpy(source.read(source.whole).copy()).permute(2, 0, 1)
     library = "torchcodec" if decode is operator else "torchvision"
+    return _by_library(recorder, library, operator, lambda: decode(data, mode), data, (mode, turns))
 
-    def by_library() -> Any:
+
+def _by_library(
+    recorder: Recorder, library: str, operator: Original, decode: Callable[[], Any], data: Any, settings: Any
+) -> Any:
+    def timed() -> Any:
         started = time.perf_counter()
-        image = decode(data, mode)
+        image = decode()
         recorder.stats.add_decoding(library, started)
         return image
 
-    if files.cache is None:
-        return by_library()
-    if not is_file:
-        return files.cache.arrays.shrunk_tensor(by_library(), data)
-    recipe = f"{library} {sys.modules[library].__version__} {operator.__name__} {mode} {turns}"
-    return files.cache.arrays.of_tensor(by_library, data, recipe.encode())
+    cache = recorder.files.cache
+    if cache is None:
+        return timed()
+    if not _is_file(data):
+        return cache.arrays.shrunk_tensor(timed(), data)
+    recipe = " ".join(map(str, (library, sys.modules[library].__version__, operator.__name__, *settings)))
+    return cache.arrays.of_tensor(timed, data, recipe.encode())

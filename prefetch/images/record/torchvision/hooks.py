@@ -23,6 +23,8 @@ WATCHING = [
     Hook("torch", "ops.image.read_file", files.read_file, is_optional=True),
     Hook("torch", "ops.image.decode_image", files.decode_image, is_optional=True),
     Hook("torch", "ops.image.decode_jpeg", files.decode_image, is_optional=True),
+    Hook("torch", "ops.image.decode_png", files.decode_whole, is_optional=True),
+    Hook("torch", "ops.image.decode_webp", files.decode_whole, is_optional=True),
     Hook(*TORCHCODEC_JPEG, files.decode_by_torchcodec),
 ]
 

@@ -32,7 +32,7 @@ class Arrays:
         self._keeper, self._max_side, self._on_host = keeper, max_side, on_host
 
     def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
-        if not isinstance(path, (str, os.PathLike)) or any(type(flag) is not int for flag in flags):
+        if not isinstance(path, (str, os.PathLike)) or not all(map(_is_flag, flags)):
             return original()
 
         def read() -> Any:
@@ -49,7 +49,7 @@ class Arrays:
             return np.atleast_3d(array) if array.dtype == np.uint8 and array.shape[2:] != (1,) else None
 
         file: Any = None
-        recipe = f"opencv {encoded.opencv()} {flags}".encode()
+        recipe = f"opencv {encoded.opencv()} {[*map(int, flags)]}".encode()
         with contextlib.suppress(OSError, ValueError):
             file = self._keeper.by_status(recipe, path) if self._on_host else None
         return self._by_library(file, recipe, read, pixels_of, lambda a: a if a.shape[2] > 1 else a[..., 0])
@@ -104,3 +104,7 @@ class Arrays:
             with contextlib.suppress(OSError):  # The entry was damaged, and then the file changed too.
                 return result_of(found.read(found.whole).copy())
         return made[0] if made else read()
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, bool)

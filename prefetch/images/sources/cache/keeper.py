@@ -26,6 +26,7 @@ from .encoded import UNSETTLED, Encoded, key_of
 from .formats import NotKept
 from .images import Arriving, CachedBatch, Decoded, InCache
 from .index import CacheIndex, Name
+from .max_side import identity_of
 
 # To be raised when a release would store other pixels or notes for a file. Older entries are then passed over.
 _REVISION = 1
@@ -44,7 +45,8 @@ IsValid = Callable[[bytes], bool]  # Whether pixels with these notes may be used
 
 class Keeper:
     def __init__(self, index: CacheIndex, max_side: int | None, decoding: Decoding) -> None:
-        self._index, self._max_side, self._decoding = index, max_side, decoding
+        self._index, self._decoding = index, decoding
+        self._shrinks, self._max_side = max_side is not None, identity_of(max_side)
         self._recipes: set[bytes] = set()  # Those in use for which a hit opens no file.
 
     @property
@@ -52,7 +54,7 @@ class Keeper:
         return self._decoding.stats
 
     def _in_full(self, recipe: bytes) -> bytes:
-        return b"%d %b %r %b" % (_REVISION, encoded.pillow(), self._max_side, recipe)
+        return b"%d %b %b %b" % (_REVISION, encoded.pillow(), self._max_side, recipe)
 
     def _name_key(self, recipe: bytes, path: bytes) -> bytes:
         return key_of(self._in_full(recipe + b" at"), path)
@@ -126,11 +128,13 @@ class Keeper:
         """
         index, found, entry = self._index, None, None
         name = None if file.path is None else index.name(self._name_key(recipe, file.path))
-        if name is not None and _is_current(name, file.signature):
+        if name is not None and name.signature == file.signature != UNSETTLED:
             entry = name.entry
+            if entry.height == 0:
+                return None
             found = self._kept(entry, lambda: decode(encoded.read_again(file)).pixels, is_valid)
         if found is None:
-            is_wanted = index.has_room(size) or self._max_side is not None
+            is_wanted = index.has_room(size) or self._shrinks
             # A full cache in memory has a name for each file that it has met. One on disk may know it by another.
             if is_wanted or name is not None or file.path is None or (index.folder and index.images):
                 found, entry = self._by_bytes(file, recipe, decode, is_valid, decodes=is_wanted or even_if_full)

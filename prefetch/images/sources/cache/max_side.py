@@ -7,6 +7,13 @@ from PIL import Image
 
 from ...model.source import to_pil
 
+_RULES = 2  # To be raised when a release would shrink a file in another way.
+
+
+def identity_of(max_side: int | None) -> bytes:
+    """As a part of an entry's key."""
+    return b"None" if max_side is None else b"%d by rules %d" % (max_side, _RULES)
+
 
 def size_within(width: int, height: int, max_side: int | None) -> tuple[int, int]:
     longer = max(width, height)
@@ -20,8 +27,9 @@ def is_lossy(file: bytes) -> bool:
     if file[8:12] != b"WEBP":
         return file[:2] == b"\xff\xd8"
     at = 12
-    while file[at : at + 4] in (b"VP8X", b"ICCP"):  # The chunks before the picture's, each padded to an even size.
-        at += 8 + (int.from_bytes(file[at + 4 : at + 8], "little") + 1 & ~1)
+    while (chunk := file[at : at + 4]) in (b"VP8X", b"ICCP", b"ANIM", b"ANMF"):  # Each is padded to an even size.
+        size = int.from_bytes(file[at + 4 : at + 8], "little") + 1 & ~1
+        at += 8 + (16 if chunk == b"ANMF" else size)  # The first frame holds its picture's chunk, after 16 bytes.
     return file[at : at + 4] != b"VP8L"
 
 
@@ -30,7 +38,7 @@ def shrunk(image: Image.Image, max_side: int | None, *, is_photo: bool) -> Image
     size = size_within(*image.size, max_side)
     if size == image.size:
         return image
-    is_photo = is_photo or (image.mode in ("RGB", "RGBA") and image.getcolors(256) is None)
+    is_photo = is_photo or (len(image.getbands()) >= 3 and image.getcolors(256) is None)
     return image.resize(size, Image.Resampling.BICUBIC if is_photo else Image.Resampling.NEAREST)
 
 
@@ -40,8 +48,10 @@ def shrunk_array(pixels: np.ndarray, max_side: int | None, *, is_photo: bool) ->
     new_width, new_height = size_within(width, height, max_side)
     if (new_width, new_height) == (width, height):
         return pixels
-    if pixels.dtype == np.uint8 and channels in (1, 3):
-        return np.atleast_3d(np.array(shrunk(to_pil(pixels), max_side, is_photo=is_photo)))
+    if pixels.dtype == np.uint8 and channels in (1, 3, 4):
+        # A fourth channel need not be alpha, by which Pillow would weigh the others.
+        image = Image.frombytes("CMYK", (width, height), pixels.tobytes()) if channels == 4 else to_pil(pixels)
+        return np.atleast_3d(np.array(shrunk(image, max_side, is_photo=is_photo)))
     rows = ((np.arange(new_height) + 0.5) * height / new_height).astype(int)
     columns = ((np.arange(new_width) + 0.5) * width / new_width).astype(int)
     return pixels[rows[:, None], columns]
