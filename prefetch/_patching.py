@@ -37,6 +37,7 @@ class Hook(NamedTuple):
     handler: Handler
     key: object = None  # If `name` is a dict of functions, the one to hook.
     is_optional: bool = False  # Whether nothing is lost in a version that lacks the name.
+    first: str = ""  # The name by which a built-in function also takes its first argument.
 
 
 class Switch(threading.local, Generic[Value]):
@@ -67,11 +68,11 @@ def _open_gate(*args: Any, _prefetch_parts: Any, **kwargs: Any) -> Any:
     return handler(original, *args, **kwargs)
 
 
-def _gate(switch: Switch[Any] | None, handler: Handler, original: Original) -> FunctionType:
-    """torch.compile never traces `handler`. With a switch, it sees through the gate to `original`."""
+def _gate(switch: Switch[Any] | None, hook: Hook, original: Original) -> FunctionType:
+    """torch.compile never traces the handler. With a switch, it sees through the gate to `original`."""
     gate = FunctionType((_open_gate if switch is None else _switched_gate).__code__.replace(), globals())
-    first = original.__code__.co_varnames[0] if type(original) is FunctionType else ""  # It may be given by name.
-    parts = original, torch.compiler.disable(handler)
+    first = original.__code__.co_varnames[0] if type(original) is FunctionType else hook.first
+    parts = original, torch.compiler.disable(hook.handler)
     gate.__kwdefaults__ = {
         _PARTS: parts if switch is None else (torch.compiler.is_dynamo_compiling, switch, *parts, first)
     }
@@ -138,7 +139,7 @@ def _find(hook: Hook) -> tuple[Any, str, Any]:
 
 def _changes(hook: Hook, switch: Switch[Any] | None) -> list[_Change]:
     owner, attribute, theirs = _find(hook)
-    gated = functools.partial(_gate, switch, hook.handler)
+    gated = functools.partial(_gate, switch, hook)
     if type(theirs) is FunctionType and not theirs.__closure__ and hook.key is None:
         return _code_swap(theirs, gated)
     ours: Any

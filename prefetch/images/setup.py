@@ -108,8 +108,9 @@ class ImageSetup:
         assert cache is not None
         if cache.max_side is not None and not is_known(dataset):
             warn(
-                f"max_side shrinks every image that {type(dataset).__name__} opens, masks included, but not boxes, "
-                "keypoints or masks that it reads in another way. If it has any, scale them by the image's size, or "
+                f"max_side shrinks the images and masks that {type(dataset).__name__} reads with Image.open, "
+                "decode_image or cv2.imread. It leaves boxes, keypoints and whatever is read in another way, as by "
+                "cv2.imdecode or after `from cv2 import imread`. If there are any, scale them by the image's size, or "
                 "leave max_side out."
             )
         # Pixels on the device are of no use to a transform that runs on the CPU.

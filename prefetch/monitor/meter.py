@@ -77,6 +77,7 @@ class Meter:
         total.transform += stats.transform
         total.decoders |= stats.decoders
         total.decodes_windows |= stats.decodes_windows
+        total.can_cache |= stats.can_cache
         if stats.transforms != self._seen:
             self._seen = stats.transforms
             for name, placements in stats.transforms.items():

@@ -39,6 +39,7 @@ class BatchStats:
     transforms: dict[str, set[Placement]] = field(default_factory=dict)
     decoders: set[str] = field(default_factory=set)
     decodes_windows: bool = False  # Whether only a part of some image was decoded.
+    can_cache: bool = False  # Whether some image was decoded in a way that cache= sees.
     failures: list[tuple[str, str]] = field(default_factory=list)  # (sample, message)
     warnings: list[str] = field(default_factory=list)  # For the main process to give.
     samples: int = 0
@@ -69,6 +70,7 @@ class BatchStats:
 
     def add_decoding(self, decoder: str, started: float, *, is_window: bool = False) -> None:
         self.decodes_windows |= is_window
+        self.can_cache = True
         self.decode += time.perf_counter() - started
         self.decoders.add(decoder)
 

@@ -77,7 +77,7 @@ class Checks:
 
 
 def why_cache_is_empty(source: Source, stats: BatchStats) -> str:
-    return why_not_cacheable(source.loader.dataset, stats.decoders) if source.is_by_sample else ""
+    return why_not_cacheable(source.loader.dataset, stats) if source.is_by_sample else ""
 
 
 def reason_for(source: Source, stats: BatchStats) -> str:

@@ -33,6 +33,7 @@ _WORKERS_STATS = (
     "transforms",
     "decoders",
     "decodes_windows",
+    "can_cache",
     "warnings",
     "kept_exact",
     "samples",

@@ -66,6 +66,11 @@ def test_the_report_has_the_wait_and_the_guesses(found):
     assert f"{on['guesses']} read ahead, {on['right_guesses']} of them rightly guessed" in on["text"]
 
 
+def test_the_wait_for_a_cached_files_status_counts_as_reading(found):
+    for kind in ("ImageFolder", "mask"):
+        assert found[f"stats of {kind}"][0]["stages"]["read"] > 0.002 * COUNT / 2, kind
+
+
 def test_a_batch_that_is_only_partly_in_the_cache_counts_each_file_once(found):
     (counts,) = found["mostly cached"]
     assert COUNT >= counts["guesses"] >= counts["right_guesses"] > 0.9 * COUNT

@@ -197,7 +197,7 @@ class RecordedImage(NamedTuple):
     def require_open(self) -> None:
         """Erasures and padding with output values come last, so no step can follow them."""
         if self.erasures:
-            raise Unsupported("comes after RandomErasing; move it before")
+            raise Unsupported("comes after RandomErasing or an assignment to a slice; move it before")
         if self.has_value_padding:
             raise Unsupported("comes after padding with a value that no pixel can have; pad last, or before Normalize")
 

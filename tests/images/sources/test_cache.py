@@ -20,6 +20,7 @@ from prefetch.images.record.torchvision import draws as our_draws
 from prefetch.images.record.torchvision.datasets import why_not_cacheable
 from prefetch.images.record.torchvision.whole_batches import WholeBatches
 from prefetch.images.sources.cache.keeper import Keeper
+from prefetch.monitor.stats import BatchStats
 
 places = pytest.mark.parametrize(
     ("where", "device"),
@@ -334,9 +335,9 @@ def test_max_side_shrinks_a_mask_with_its_image_and_adds_no_value(tmp_path, mode
 
 
 def test_the_tools_are_told_when_nothing_would_be_kept(folder):
-    assert "opens no image" in why_not_cacheable(Pictures(), set())
-    assert not why_not_cacheable(OwnFiles(folder, None), {"pillow"})
-    assert not why_not_cacheable(in_memory(datasets.MNIST, None), set())
+    assert "opens no image" in why_not_cacheable(Pictures(), BatchStats())
+    assert not why_not_cacheable(OwnFiles(folder, None), BatchStats(can_cache=True))
+    assert not why_not_cacheable(in_memory(datasets.MNIST, None), BatchStats())
 
 
 @places

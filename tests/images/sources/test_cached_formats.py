@@ -184,7 +184,7 @@ def by_torchvision(name):
 
 def by_opencv():
     cv2 = pytest.importorskip("cv2")
-    return lambda path: cv2.imread(path, np.int64(cv2.IMREAD_UNCHANGED))[..., [2, 1, 0, 3]]
+    return lambda path: cv2.imread(filename=path, flags=np.int64(cv2.IMREAD_UNCHANGED))[..., [2, 1, 0, 3]]
 
 
 @pytest.mark.filterwarnings("ignore:.*(max_side shrinks|deprecated)")
@@ -392,6 +392,21 @@ def test_whatever_takes_imreads_place_is_called_and_leaves_nothing_in_the_cache(
         with mock.patch.object(cv2, "imread", imread):
             plan = assert_matches_unwrapped(lambda: loader_of(lambda: cv2.imread(path)), cache=cache)
     assert plan.decoder == "cache"
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_a_dataset_that_only_calls_imdecode_is_told_that_nothing_is_kept(tmp_path, name):
+    cv2 = pytest.importorskip("cv2")
+    picture(37, 52).save(path := str(tmp_path / name))
+
+    def decode():
+        return cv2.imdecode(buf=np.fromfile(path, np.uint8), flags=cv2.IMREAD_COLOR)
+
+    with pytest.warns(UserWarning, match="cache= has nothing to keep"):
+        assert assert_matches_unwrapped(lambda: loader_of(decode), cache="host").decoder != "none"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*nothing to keep")
+        assert_matches_unwrapped(lambda: loader_of(lambda: (cv2.imread(path), decode())), cache="host")
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

@@ -72,6 +72,10 @@ found["off"] = case(KNOWN["list"], delay=0.001, read_files_ahead=False)
 for kind in ("ImageFolder", "mask", "cv2.imread"):
     found[f"filling {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
     found[f"cached {kind}"] = case(KNOWN[kind], cache=Cache("disk", directory=scratch))
+for kind in ("ImageFolder", "mask"):
+    found[f"stats of {kind}"] = case(
+        KNOWN[kind], delay=0.002, cache=Cache("disk", directory=scratch), read_files_ahead=False
+    )
 for path in sorted(root.glob("images/*/*"))[::20]:
     path.touch()
 found["mostly cached"] = case(KNOWN["ImageFolder"], cache=Cache("disk", directory=scratch))

@@ -50,13 +50,15 @@ def _decoded(recorder: Recorder, original: Original, data: bytes, args: Any, kwa
 
 
 def _imdecode(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    encoded = args[0]
+    """The cache leaves it alone, since augmentations such as ImageCompression call it on bytes that never come back."""
+    encoded, can_cache = args[0], recorder.stats.can_cache
     is_file = type(encoded) is np.ndarray and encoded.dtype == np.uint8 and encoded.ndim == 1
     has_flags = len(args) + len(kwargs) == 2
     is_ours = is_file and has_flags and _takes(*args[1:], **kwargs) and recorder.files.may_decode
-    return _decoded(
-        recorder, original, encoded.tobytes() if is_ours and encoded[:2].tobytes() == _JPEG else b"", args, kwargs
-    )
+    data = encoded.tobytes() if is_ours and encoded[:2].tobytes() == _JPEG else b""
+    array = _decoded(recorder, original, data, args, kwargs)
+    recorder.stats.can_cache = can_cache
+    return array
 
 
 def _imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +73,7 @@ def _imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any
 
 
 WATCHING = [
-    Hook("cv2", "imread", _imread),
-    Hook("cv2", "imdecode", _imdecode),
+    Hook("cv2", "imread", _imread, first="filename"),
+    Hook("cv2", "imdecode", _imdecode, first="buf"),
     Hook("albumentations.core.composition", "Compose.__call__", compose),
 ]

@@ -6,7 +6,7 @@ are read as they are now and nothing of them is kept.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torchvision import datasets
 from torchvision.datasets import folder
 
 from ....datasets.known import inherits, part_at
+from ....monitor.stats import BatchStats
 from ...model.source import SourceBatch
 from ...model.unhooked import Unhooked
 from ...run.large_images import is_oversized
@@ -66,9 +67,9 @@ def has_arrays(dataset: Any) -> bool:
     return all(_array_of(leaf) is not None for leaf in _leaves_of(dataset))
 
 
-def why_not_cacheable(dataset: Any, decoders: Collection[str] | None = None) -> str:
-    """Why cache= would keep nothing of this dataset, or "". `decoders` is from the stats of its batches, if any ran."""
-    if decoders is None or decoders or is_known(dataset):
+def why_not_cacheable(dataset: Any, stats: BatchStats) -> str:
+    """Why cache= would keep nothing of this dataset, or "". `stats` are those of its batches."""
+    if stats.can_cache or "cache" in stats.decoders or is_known(dataset):
         return ""
     return (
         f"{type(dataset).__name__} opens no image that can be kept, which is a still one that Image.open, "

@@ -65,6 +65,13 @@ class Keeper:
         note(name := absolute(path))
         return name
 
+    def _status(self, path: bytes) -> os.stat_result:
+        """On slow storage, this is most of what a hit takes."""
+        started = time.perf_counter()
+        status = os.stat(path)
+        self.stats.read += time.perf_counter() - started
+        return status
+
     def has(self, path: str) -> bool:
         """Whether the dataset will probably ask the storage for no more than this file's status."""
         names = (self._index.name(self._name_key(recipe, os.fsencode(path))) for recipe in self._recipes)
@@ -72,7 +79,7 @@ class Keeper:
 
     def by_status(self, recipe: bytes, path: Any) -> Encoded | None:
         """None unless it is a regular file. A pipe, for one, can be read only once."""
-        status = os.stat(path := self._path(recipe, path))
+        status = self._status(path := self._path(recipe, path))
         return encoded.at_path(path, status) if stat.S_ISREG(status.st_mode) else None
 
     def unchanged(self, recipe: bytes, path: Any) -> tuple[Encoded, int, bytes] | None:
@@ -80,7 +87,7 @@ class Keeper:
         name = self._index.name(self._name_key(recipe, path := self._path(recipe, path)))
         if name is None:
             return None
-        status = os.stat(path)
+        status = self._status(path)
         file = encoded.at_path(path, status)
         notes = self._index.notes(name.entry) if _is_current(name, file.signature) else None
         return (file, status.st_size, notes) if notes else None
@@ -97,7 +104,7 @@ class Keeper:
         try:
             for given in paths:
                 name = index.name(key_of(start, path := self._path(recipe, given)))
-                if name is None or not _is_current(name, encoded.signature_of(os.stat(path))):
+                if name is None or not _is_current(name, encoded.signature_of(self._status(path))):
                     return None
                 if name.entry.notes and not ((notes := index.notes(name.entry)) and is_valid(notes)):
                     return None
