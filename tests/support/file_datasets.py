@@ -15,7 +15,7 @@ from helpers import picture
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset, random_split
 from torchvision import datasets, transforms
-from torchvision.io import decode_image
+from torchvision.io import read_image
 
 TOWNS = ("aachen", "bad_ems", "ulm")
 TO_TENSOR = transforms.PILToTensor()
@@ -129,7 +129,7 @@ KNOWN = {
     "ImageFolder": _folder,
     "list": _listed,
     "cv2.imread": lambda root: _listed(root, read=by_opencv),
-    "decode_image": lambda root: _listed(root, read=decode_image),
+    "read_image": lambda root: _listed(root, read=read_image),
     "np.load": lambda root: Own(root, lambda s, i: [f"{root}/flat_masks/{s.ids[i]:012}.npy"], np.load, ids=_keys(root)),
     "array": lambda root: Own(root, lambda s, i: [root / "flat" / s.names[i]], names=np.array(_names(root))),
     "tensor of ids": lambda root: Own(

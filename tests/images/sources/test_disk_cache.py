@@ -357,7 +357,7 @@ def test_a_disk_that_fills_up_or_is_read_only(photos, tmp_path):
     code = "import sys, multiprocessing as m, test_disk_cache as t; m.set_start_method('fork'); "
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), str(SUPPORT), os.environ.get("PYTHONPATH")]))
     command = [*unshare, sys.executable, "-c", f"{code}t.on_a_small_disk(*sys.argv[1:])", photos, tmp_path]
-    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": paths})
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths}, cwd=photos)
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
     assert ["No space left" in warning for warning in found["fills"] if "cuda-prefetch" in warning] == [True]
