@@ -41,7 +41,7 @@ def why_not(device: torch.device) -> str:
     try:
         if os.environ.get("TRITON_INTERPRET") != "1":
             with torch.cuda.device(device):
-                triton.jit(probe)[(1,)](0)
+                triton.jit(probe)[(1,)](0, enable_fp_fusion=False)  # Triton 3.9 warns if a launch does not say.
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

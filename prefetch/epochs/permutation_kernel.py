@@ -51,5 +51,5 @@ def permuted_on(device: torch.device, first: int, step: int, count: int, size: i
     out = torch.empty(count, dtype=torch.int64, device=device)
     bits = max(6, (size - 1).bit_length())
     with torch.cuda.device_of(out):  # Triton launches on the current GPU.
-        launch(kernel, (-(-count // BLOCK),), out, first, step, count, size, key, bits, BLOCK)
+        launch(kernel, (-(-count // BLOCK),), out, first, step, count, size, key, bits, BLOCK, enable_fp_fusion=False)
     return out
