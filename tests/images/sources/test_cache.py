@@ -326,7 +326,7 @@ def test_max_side_shrinks_a_mask_with_its_image_and_adds_no_value(tmp_path, mode
         def __getitem__(self, index):
             return [np.array(Image.open(tmp_path / name)) for name in ("image.jpg", "mask.png")]
 
-    with pytest.warns(UserWarning, match="not boxes"):
+    with pytest.warns(UserWarning, match="leaves boxes"):
         first, second = epochs_of(CudaPrefetcher(DataLoader(Pair()), cache=Cache("host", max_side=45)), 2)
     assert_same(first, second)
     image, mask = first[0]
