@@ -8,6 +8,8 @@ import sys
 import pytest
 from helpers import SUPPORT
 
+pytestmark = pytest.mark.xdist_group("ranks")  # So that the script runs once.
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
