@@ -20,6 +20,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from ._after_import import after_import
 from ._torch_private import OPERATORS
 
 Original = Callable[..., Any]  # The library's own function.
@@ -196,6 +197,7 @@ class Hooks:
         self._switch, self._on_missing = switch, on_missing
         self._prepared: dict[Hook, list[_Change]] = {}
         self._made: list[_Change] = []
+        self._awaited: set[str] = set()  # Modules.
         self._users = 0
         self._lock = threading.Lock()
         if hasattr(os, "register_at_fork"):
@@ -224,18 +226,33 @@ class Hooks:
         self._prepared[hook] = changes
         return changes
 
+    def _put_in(self, hooks: Sequence[Hook]) -> list[_Change]:
+        made = []
+        for hook in hooks:
+            changes = self._prepared.get(hook)
+            made += self._prepare(hook) if changes is None else changes
+        for owner, attribute, ours, theirs in made:
+            if getattr(owner, attribute) is theirs:
+                setattr(owner, attribute, ours)
+            if attribute == "__dict__":  # A script may have given the function other defaults.
+                ours["__wrapped__"].__defaults__ = owner.__defaults__
+        return made
+
+    def follow_imports(self) -> None:
+        """From now on, a module that is imported inside the context is hooked at once, and not at the next entry."""
+        for module in {hook.module for hook in self.hooks}.difference(sys.modules, self._awaited):
+            self._awaited.add(module)
+            after_import(module, functools.partial(self._catch_up, module))
+
+    def _catch_up(self, module: str) -> None:
+        with self._lock:
+            if self._users:
+                self._made += self._put_in([hook for hook in self.hooks if hook.module == module])
+
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._made = []
-                for hook in self.hooks:
-                    changes = self._prepared.get(hook)
-                    self._made += self._prepare(hook) if changes is None else changes
-                for owner, attribute, ours, theirs in self._made:
-                    if getattr(owner, attribute) is theirs:
-                        setattr(owner, attribute, ours)
-                    if attribute == "__dict__":  # A script may have given the function other defaults.
-                        ours["__wrapped__"].__defaults__ = owner.__defaults__
+                self._made = self._put_in(self.hooks)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

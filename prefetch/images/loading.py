@@ -56,6 +56,8 @@ class ImageLoading:
         cache, max_side = (setup.cache, options.cache.max_side) if options.cache else (None, None)
         if cache is not None:
             hooks.import_formats()
+        if max_side is not None:  # A dataset may import its decoder late, and even its first image has to shrink.
+            hooks.WATCHING.follow_imports()
         self._files = Files(lazy=setup.records, on_gpu=setup.decodes_on_gpu, cache=cache, max_side=max_side)
         settings = Settings(
             setup.no_offload,

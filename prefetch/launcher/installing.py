@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import os
 import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, Literal
 
+from .._after_import import after_import
 from .._intercepting import serve_everywhere
 from .choices import CACHES, DECODERS, Choices
 
@@ -49,7 +47,7 @@ def install_with(choices: Choices) -> None:
     if _LOADERS in sys.modules:
         serve_everywhere(_serve)
     elif is_first:
-        sys.meta_path.insert(0, _AfterImport())
+        after_import(_LOADERS, lambda: serve_everywhere(_serve))
 
 
 def install_in_child() -> None:
@@ -71,30 +69,3 @@ def _serve_uncompiled(kind: type, loader: Any) -> Any:
 
 def has_met_a_loader() -> bool:
     return _Installed.server is not None
-
-
-class _AfterImport:
-    """A finder that lets the others find torch's module of loaders, and then follows its loading."""
-
-    _is_asking = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != _LOADERS or self._is_asking:
-            return None
-        self._is_asking = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_asking = False
-        if spec is not None:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
-        return spec
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None and self._loader is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        serve_everywhere(_serve)

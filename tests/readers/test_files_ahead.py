@@ -68,7 +68,9 @@ def test_the_report_has_the_wait_and_the_guesses(found):
 
 def test_the_wait_for_a_cached_files_status_counts_as_reading(found):
     for kind in ("ImageFolder", "mask"):
-        assert found[f"stats of {kind}"][0]["stages"]["read"] > 0.002 * COUNT / 2, kind
+        stages = found[f"stats of {kind}"][0]["stages"]
+        assert stages["read"] > 0.002 * COUNT / 2, kind
+        assert min(stages.values()) >= 0, kind  # What is counted twice is taken from another stage.
 
 
 def test_a_batch_that_is_only_partly_in_the_cache_counts_each_file_once(found):

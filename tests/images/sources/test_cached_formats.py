@@ -2,6 +2,8 @@
 
 import functools
 import io
+import subprocess
+import sys
 import time
 import warnings
 from unittest import mock
@@ -392,6 +394,52 @@ def test_whatever_takes_imreads_place_is_called_and_leaves_nothing_in_the_cache(
         with mock.patch.object(cv2, "imread", imread):
             plan = assert_matches_unwrapped(lambda: loader_of(lambda: cv2.imread(path)), cache=cache)
     assert plan.decoder == "cache"
+
+
+@pytest.mark.filterwarnings("ignore:.*max_side shrinks")
+def test_imread_with_other_arguments_is_shrunk_or_refused_as_opencv_decides(tmp_path):
+    cv2 = pytest.importorskip("cv2")
+    picture(37, 52).save(path := str(tmp_path / "a.png"))
+
+    def read():
+        grey = cv2.imread(path, 0)
+        with pytest.raises(cv2.error):
+            cv2.imread(path, flag=0)
+        return grey, cv2.imread(path, None, 0), cv2.imread(path, dst=None, flags=0)
+
+    with CudaPrefetcher(loader_of(read), "cpu", cache=Cache("host", max_side=26)) as cached:
+        for ((grey, *others),) in epochs_of(cached, 2):
+            assert grey.shape == (18, 26)
+            assert_same(others, [grey, grey])
+
+
+IMPORTS_LATE = """
+import sys, numpy, torch, prefetch
+from PIL import Image
+
+class Pairs:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        import cv2
+        return cv2.imread(sys.argv[1], 0), numpy.array(Image.open(sys.argv[1]))
+
+torch.multiprocessing.set_start_method("fork")
+for workers in (1, 0):
+    assert "cv2" not in sys.modules
+    loader = torch.utils.data.DataLoader(Pairs(), num_workers=workers)
+    for image, mask in prefetch.CudaPrefetcher(loader, "cpu", cache=prefetch.Cache("host", max_side=26)):
+        print(*image.shape, torch.equal(image, mask))
+print(type(sys.modules["cv2"].imread).__name__)
+"""
+
+
+def test_max_side_shrinks_the_first_image_of_a_dataset_that_imports_opencv_late(tmp_path):
+    pytest.importorskip("cv2")
+    picture(37, 52, 0, "L").save(path := tmp_path / "a.png")
+    result = subprocess.run([sys.executable, "-c", IMPORTS_LATE, path], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["1 18 26 True"] * 4 + ["builtin_function_or_method"], result.stderr
 
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png"])

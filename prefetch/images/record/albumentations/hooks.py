@@ -69,7 +69,7 @@ def _imread(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any
 
     _opens.note(args[0])
     cache = recorder.files.cache
-    return read() if cache is None else cache.arrays.imread(read, args[0], [*args[1:], *kwargs.values()])
+    return read() if cache is None else cache.arrays.imread(read, *args, **kwargs)
 
 
 WATCHING = [

@@ -20,10 +20,10 @@ from .lazy_images import PixelAccess, image_recording, load_lazily
 
 
 def open_image(recorder: Recorder, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    started, cache = time.perf_counter(), recorder.files.cache
+    started, before, cache = time.perf_counter(), recorder.stats.read, recorder.files.cache
     with Unhooked():
         image = original(*args, **kwargs) if cache is None else cache.open_image(original, *args, **kwargs)
-    recorder.stats.read += time.perf_counter() - started
+    recorder.stats.read = before + time.perf_counter() - started  # The cache has counted a part of it.
     if cache is not None and cache.is_too_large(image):  # Its size has to be the smaller one from the start.
         if (cached := cache.of_file(image, Contents(image))) is None:
             return cache.shrunk(image)

@@ -31,8 +31,8 @@ class Arrays:
     def __init__(self, keeper: Keeper, max_side: int | None, *, on_host: bool) -> None:
         self._keeper, self._max_side, self._on_host = keeper, max_side, on_host
 
-    def imread(self, original: Callable[[], Any], path: Any, flags: list[Any]) -> Any:
-        if not isinstance(path, (str, os.PathLike)) or not all(map(_is_flag, flags)):
+    def imread(self, original: Callable[[], Any], path: Any, /, *others: Any, **named: Any) -> Any:
+        if not isinstance(path, (str, os.PathLike)):
             return original()
 
         def read() -> Any:
@@ -48,8 +48,11 @@ class Arrays:
                 raise OSError(f"{path} is damaged, or has changed")
             return np.atleast_3d(array) if array.dtype == np.uint8 and array.shape[2:] != (1,) else None
 
+        flags = [*others, *named.values()]
+        if len(flags) > 1 or named.keys() - {"flags"} or not all(map(_is_flag, flags)):
+            return read()
         file: Any = None
-        recipe = f"opencv {encoded.opencv()} {[*map(int, flags)]}".encode()
+        recipe = f"imread {encoded.opencv()} {[*map(int, flags)]}".encode()
         with contextlib.suppress(OSError, ValueError):
             file = self._keeper.by_status(recipe, path) if self._on_host else None
         return self._by_library(file, recipe, read, pixels_of, lambda a: a if a.shape[2] > 1 else a[..., 0])
