@@ -39,6 +39,10 @@ class _Follower:
         self._without_us(self._loader.exec_module, module)  # cv2 imports a second module of its own name.
         self._action()
 
+    def __getattr__(self, name: str) -> Any:
+        """Others, such as pkgutil, use the loader of a module that is not imported yet."""
+        return getattr(self._loader, name)
+
     def _without_us(self, function: Callable[[Any], Any], argument: Any) -> Any:
         self._is_busy = True
         try:

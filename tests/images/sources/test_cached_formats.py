@@ -414,7 +414,7 @@ def test_imread_with_other_arguments_is_shrunk_or_refused_as_opencv_decides(tmp_
 
 
 IMPORTS_LATE = """
-import sys, numpy, torch, prefetch
+import importlib.util, sys, numpy, torch, prefetch
 from PIL import Image
 
 class Pairs:
@@ -422,6 +422,8 @@ class Pairs:
         return 2
 
     def __getitem__(self, index):
+        spec = importlib.util.find_spec("cv2")
+        assert spec.loader.get_filename() == spec.origin
         import cv2
         return cv2.imread(sys.argv[1], 0), numpy.array(Image.open(sys.argv[1]))
 
